@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.20)
+project(expertmesh LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Only the fused multiply-adds that the source spells out: results must not depend on the compiler.
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+include_directories(native)
+find_package(Threads REQUIRED)
+
+add_library(engine STATIC
+  native/operators/attention.cpp
+  native/operators/dense.cpp
+  native/operators/experts.cpp
+  native/operators/routing.cpp
+  native/operators/sampling.cpp
+  native/runtime/mailbox.cpp
+  native/runtime/pool.cpp
+  native/runtime/tiers.cpp)
+target_link_libraries(engine PUBLIC Threads::Threads)
+
+# Compiles the kernels over native/simd/<name>.h, with the remaining arguments as compiler flags.
+function(add_tier name)
+  add_library(tier_${name} OBJECT native/kernels/tier.cpp)
+  target_compile_options(tier_${name} PRIVATE ${ARGN})
+  target_compile_definitions(tier_${name} PRIVATE
+    EXPERTMESH_TIER=${name} EXPERTMESH_TIER_NAME="${name}" EXPERTMESH_TIER_HEADER="simd/${name}.h")
+  target_sources(engine PRIVATE $<TARGET_OBJECTS:tier_${name}>)
+endfunction()
+
+add_tier(portable -O2)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_tier(avx2 -mavx2 -mfma -mf16c)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_native NO_EXTRAS
+  native/bindings/mailboxes.cpp
+  native/bindings/module.cpp
+  native/bindings/operators.cpp)
+target_link_libraries(_native PRIVATE engine)
+install(TARGETS _native DESTINATION expertmesh)

@@ -1,0 +1,29 @@
+#include <pybind11/chrono.h>
+
+#include "bindings/device.h"
+
+using namespace expertmesh;
+using namespace py::literals;
+
+PYBIND11_MODULE(_native, module) {
+  module.attr("BLOCK_POSITIONS") = kBlockPositions;
+  module.attr("PANEL_ROWS") = kLanes;
+  module.attr("DOORS_BYTES") = sizeof(Doors);
+  module.def("cached_head_size", &cached_head_size, "head_width"_a);
+  module.def("tiers", [] {
+    std::vector<std::string> names;
+    for (const Kernels* tier : supported_tiers()) names.push_back(tier->name);
+    return names;
+  });
+
+  py::class_<Graph, std::shared_ptr<Graph>>(module, "Graph")
+      .def("__call__", &Graph::replay, py::call_guard<py::gil_scoped_release>());
+
+  py::class_<Device> device(module, "Device");
+  device
+      .def(py::init<const std::vector<int>&, const std::string&, py::array, std::chrono::nanoseconds>(),
+           "cpus"_a, "tier"_a, "doors"_a, "patience"_a)
+      .def("record", &Device::record, "body"_a, py::keep_alive<0, 1>());
+  bind_operators(module, device);
+  bind_mailboxes(module, device);
+}

@@ -1,0 +1,116 @@
+#include "runtime/pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace expertmesh {
+namespace {
+
+constexpr int kSpinsBetweenChecks = 64;
+constexpr int kSpinsBeforeYielding = 4096;
+
+void open(Word& door) {
+  if (door.exchange(Doors::kAwake) != Doors::kAwake) futex_wake(door);
+}
+
+}  // namespace
+
+Pool::Pool(std::vector<int> cpus, Doors& doors, std::chrono::nanoseconds patience)
+    : cpus_(std::move(cpus)), doors_(doors), patience_(patience), helpers_(cpus_.size()) {
+  if (cpus_.empty()) throw std::invalid_argument("a pool needs at least one CPU");
+  std::vector<bool> taken(kMostCpus);
+  for (int cpu : cpus_) {
+    if (cpu < 0 || cpu >= kMostCpus || taken[cpu])
+      throw std::invalid_argument("CPU " + std::to_string(cpu) + " is out of range or listed twice");
+    taken[cpu] = true;
+  }
+  for (int thread = 1; thread < threads(); ++thread) {
+    door(thread) = Doors::kAsleep;
+    helpers_[thread].thread = std::thread(&Pool::help, this, thread);
+  }
+}
+
+Pool::~Pool() {
+  stopping_ = true;
+  wake_helpers();
+  for (int thread = 1; thread < threads(); ++thread) helpers_[thread].thread.join();
+}
+
+void Pool::run(int tasks, const void* body, Call call) {
+  if (tasks <= 1) {
+    if (tasks == 1) call(body, 0, 0);
+    return;
+  }
+  tasks_ = tasks, body_ = body, call_ = call;
+  unfinished_.store(tasks, std::memory_order_relaxed);
+  unclaimed_.store(tasks);
+  if (std::exchange(handover_expected_, false)) work(0);
+  wake_helpers();
+  while (work(0)) doors_.heartbeat.word.store(doors_.heartbeat.word.load() + 1, std::memory_order_relaxed);
+  for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) {
+    if (spins < kSpinsBeforeYielding && patience_.count() > 0)
+      relax();
+    else
+      sched_yield();
+  }
+}
+
+bool Pool::work(int thread) {
+  if (unclaimed_.load(std::memory_order_relaxed) <= 0) return false;
+  const int left = unclaimed_.fetch_sub(1, std::memory_order_acquire);
+  if (left <= 0) return false;
+  call_(body_, tasks_ - left, thread);
+  unfinished_.fetch_sub(1, std::memory_order_release);
+  return true;
+}
+
+void Pool::wake_helpers() {
+  for (int thread = 1; thread < threads(); ++thread)
+    if (door(thread).load() != Doors::kAwake) open(door(thread));
+}
+
+void Pool::hand_over(std::span<Doors* const> peers) {
+  for (int thread = 1; thread < threads(); ++thread) {
+    Word* twin = nullptr;
+    for (Doors* peer : peers)
+      if (Word& word = peer->helpers[cpus_[thread]].word; !twin && word.load() != Doors::kAbsent)
+        twin = &word;
+    helpers_[thread].twin.store(twin);
+    if (door(thread).exchange(Doors::kAsleep) == Doors::kAwake) continue;
+    // The helper had gone to sleep already.
+    if ((twin = helpers_[thread].twin.exchange(nullptr))) open(*twin);
+  }
+}
+
+void Pool::help(int thread) {
+  cpu_set_t cpu;
+  CPU_ZERO(&cpu);
+  CPU_SET(cpus_[thread], &cpu);
+  pthread_setaffinity_np(pthread_self(), sizeof cpu, &cpu);
+  pthread_setname_np(pthread_self(), "expertmesh-pool");
+
+  Word& state = door(thread);
+  while (!stopping_) {
+    auto give_up = Clock::time_point::min();
+    for (int spins = 1; state.load() == Doors::kAwake && !stopping_; ++spins) {
+      if (work(thread)) {
+        give_up = Clock::time_point::min();
+      } else if (spins % kSpinsBetweenChecks != 0) {
+        relax();
+      } else if (give_up == Clock::time_point::min()) {
+        give_up = Clock::now() + patience_;
+      } else if (Clock::now() >= give_up) {
+        state.store(Doors::kAsleep);
+        if (unclaimed_.load() > 0) state.store(Doors::kAwake);  // posted while we still looked awake
+      }
+    }
+    if (Word* twin = helpers_[thread].twin.exchange(nullptr)) open(*twin);
+    if (!stopping_) futex_wait(state, Doors::kAsleep);
+  }
+}
+
+}  // namespace expertmesh
