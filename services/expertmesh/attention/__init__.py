@@ -1,0 +1,1 @@
+"""The attention service: the scheduler and the layer loop."""

@@ -1,0 +1,144 @@
+"""The two halves of a layer. Each adds its result to the residual stream in place."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from expertmesh.core.ops import Buffer, Ops
+from expertmesh.core.protocols import Experts
+from expertmesh.core.spec import GatedFeedForward, RoutedExperts
+from expertmesh.models.store import PackedModel
+
+
+class Workspace:
+    """Buffers for a step's tokens, which the layers share by name and which never move."""
+
+    def __init__(self, ops: Ops, capacity: int) -> None:
+        self.capacity = capacity
+        self._ops = ops
+        self._buffers: dict[tuple[str, int], Buffer] = {}
+
+    def get(self, name: str, width: int, dtype: DTypeLike = np.float32) -> Buffer:
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = self._ops.empty((self.capacity, width), dtype)
+        return self._buffers[name, width]
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Where a step's tokens are in their sequences and in the cache."""
+
+    positions: Buffer  # [tokens]
+    rotation: Buffer  # [tokens, head_width]
+    table_starts: Buffer  # [tokens]
+    tables: Buffer
+
+
+class Norm:
+    def __init__(self, model: PackedModel, role: str, layer: int, ops: Ops, workspace: Workspace) -> None:
+        self._ops = ops
+        self._weight = ops.constant(model.vector(role, layer))
+        self._epsilon = model.spec.norm.epsilon
+        self._normed = workspace.get("normed", model.spec.width)
+
+    def __call__(self, hidden: Buffer) -> Buffer:
+        normed = self._normed[: len(hidden)]
+        self._ops.rms_norm(hidden, self._weight, self._epsilon, normed)
+        return normed
+
+
+class SelfAttention:
+    def __init__(self, model: PackedModel, layer: int, ops: Ops, workspace: Workspace, cache: Buffer) -> None:
+        self._ops = ops
+        self._cache = cache
+        self._spec = spec = model.spec.layers[layer].attention
+        self._residual_scale = model.spec.residual_scale
+        self._norm = Norm(model, "attention_norm", layer, ops, workspace)
+        self._projections = [ops.matrix(model.matrix(role, layer)) for role in ("query", "key", "value")]
+        self._output = ops.matrix(model.matrix("output", layer))
+        self._qkv = workspace.get("qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_width)
+        self.width = spec.heads * spec.head_width
+        self._attended = workspace.get("attended", self.width)
+
+    def attend(self, hidden: Buffer, at: Positions) -> Buffer:  # [tokens, heads * head_width]
+        spec = self._spec
+        qkv, attended = self._qkv[: len(hidden)], self._attended[: len(hidden)]
+        self._ops.linear(self._norm(hidden), self._projections, qkv)
+        self._ops.attend(
+            qkv,
+            at.rotation,
+            at.positions,
+            at.table_starts,
+            at.tables,
+            self._cache,
+            spec.heads,
+            spec.kv_heads,
+            spec.scale,
+            attended,
+        )
+        return attended
+
+    def add(self, attended: Buffer, hidden: Buffer) -> None:
+        self._ops.linear(attended, [self._output], hidden, self._residual_scale)
+
+
+class FeedForward(Protocol):
+    def add(self, hidden: Buffer) -> None: ...
+
+
+class DenseFeedForward:
+    """A mixture of one expert, which every token chooses."""
+
+    def __init__(self, model: PackedModel, layer: int, ops: Ops, workspace: Workspace) -> None:
+        self._ops = ops
+        self._residual_scale = model.spec.residual_scale
+        self._norm = Norm(model, "feed_forward_norm", layer, ops, workspace)
+        self._bank = ops.expert_bank([model.feed_forward(layer)])
+        self._experts = ops.constant(np.zeros((workspace.capacity, 1), np.int32))
+        self._weights = ops.constant(np.ones((workspace.capacity, 1), np.float32))
+        self._partial = workspace.get("partial", model.spec.width, np.float64)
+
+    def add(self, hidden: Buffer) -> None:
+        tokens = len(hidden)
+        partial = self._partial[:tokens]
+        self._ops.mix_experts(
+            self._bank, self._norm(hidden), self._experts[:tokens], self._weights[:tokens], partial
+        )
+        self._ops.add_partials([partial], self._residual_scale, hidden)
+
+
+class RoutedFeedForward:
+    def __init__(
+        self, model: PackedModel, layer: int, ops: Ops, workspace: Workspace, experts: Experts
+    ) -> None:
+        spec = model.spec.routed_layers[layer]
+        self._ops = ops
+        self._layer = layer
+        self._experts = experts
+        self._residual_scale = model.spec.residual_scale
+        self._norm = Norm(model, "feed_forward_norm", layer, ops, workspace)
+        self._router = ops.matrix(model.matrix("router", layer))
+        self._logits = workspace.get("router_logits", spec.count)
+        self._chosen = workspace.get("chosen", spec.router.chosen, np.int32)
+        self._weights = workspace.get("weights", spec.router.chosen)
+
+    def add(self, hidden: Buffer) -> None:
+        tokens = len(hidden)
+        logits, chosen, weights = self._logits[:tokens], self._chosen[:tokens], self._weights[:tokens]
+        normed = self._norm(hidden)
+        self._ops.linear(normed, [self._router], logits)
+        self._ops.route(logits, chosen, weights)
+        wait = self._experts.submit(self._layer, normed, chosen, weights)
+        self._ops.add_partials(wait(), self._residual_scale, hidden)
+
+
+def feed_forward(
+    model: PackedModel, layer: int, ops: Ops, workspace: Workspace, experts: Experts
+) -> FeedForward:
+    match model.spec.layers[layer].feed_forward:
+        case GatedFeedForward():
+            return DenseFeedForward(model, layer, ops, workspace)
+        case RoutedExperts():
+            return RoutedFeedForward(model, layer, ops, workspace, experts)

@@ -1,0 +1,1 @@
+"""What every part shares: specs, configuration, messages, protocols and errors."""

@@ -1,0 +1,1 @@
+"""The experts service: the routed experts placed on one worker."""

@@ -1,0 +1,106 @@
+"""One prompt's reply, assembled from the engine's outputs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+from expertmesh.core.errors import WorkerError
+from expertmesh.core.messages import FinishReason, Output, Request, Sample
+from expertmesh.core.params import SamplingParams
+from expertmesh.gateway.text import Detokenizer, StopScanner
+from expertmesh.gateway.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    token: int
+    offset: int
+    """Where its text starts, in characters."""
+    logprob: float | None
+    """Before temperature, top-k and top-p. The first token of a prompt has none."""
+    alternatives: list[tuple[int, float]]
+    """The most likely tokens in its place, best first, with their log probabilities."""
+
+
+@dataclass
+class Completion:
+    """A reply or, while it is streamed, the part of it that is new."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    """The generated tokens, with the one that ended the reply."""
+    logprobs: list[TokenScore] = field(default_factory=list)
+    """If they were asked for. With `echo`, the prompt's come first."""
+    finish_reason: FinishReason | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+    def extend(self, part: Self) -> None:
+        self.text += part.text
+        self.token_ids += part.token_ids
+        self.logprobs += part.logprobs
+        self.finish_reason = part.finish_reason
+        self.prompt_tokens, self.cached_tokens = part.prompt_tokens, part.cached_tokens
+
+    @classmethod
+    def join(cls, parts: Iterable[tuple[int, Self]], count: int) -> list[Self]:
+        """The whole replies to `count` prompts, from their numbered parts."""
+        replies = [cls() for _ in range(count)]
+        for index, part in parts:
+            replies[index].extend(part)
+        return replies
+
+
+class Generation:
+    def __init__(self, request: Request, params: SamplingParams, tokenizer: Tokenizer, echoed: str) -> None:
+        self.request = request
+        self._tokenizer = tokenizer
+        self._echoed = echoed
+        self._prompt_scores: list[Sample] = []
+        self._text = Detokenizer(tokenizer.decode, before=request.prompt)
+        self._stops = StopScanner(params.stop_strings)
+        self._offset = len(echoed)
+        self._begun = False
+
+    def advance(self, output: Output) -> Completion | None:
+        """Returns nothing while the prompt is being scored. A part with a finish reason is the last."""
+        if output.error:
+            raise WorkerError(output.error)
+        self._prompt_scores += output.prompt_scores
+        if not output.samples and not output.finish_reason:
+            return None
+        part = Completion(prompt_tokens=len(self.request.prompt), cached_tokens=output.cached_tokens)
+        if not self._begun:
+            self._begun = True
+            part.text, part.logprobs = self._echoed, self._score_prompt()
+        for sample in output.samples:
+            part.token_ids.append(sample.token)
+            if self.request.rule.logprobs is not None:
+                part.logprobs.append(
+                    TokenScore(sample.token, self._offset, sample.logprob, sample.alternatives)
+                )
+            text = "" if sample.token in self.request.end_ids else self._text.push(sample.token)
+            self._offset += len(text)
+            part.text += self._stops.push(text)
+            if self._stops.stopped:
+                break
+        if output.finish_reason and not self._stops.stopped:
+            part.text += self._stops.push(self._text.flush()) + self._stops.flush()
+        part.finish_reason = "stop" if self._stops.stopped else output.finish_reason
+        return part
+
+    def _score_prompt(self) -> list[TokenScore]:
+        if not self.request.score_prompt:
+            return []
+        first = self.request.prompt[0]
+        # Count special tokens only where the echoed text has them: an added BOS takes no room.
+        text = Detokenizer(partial(self._tokenizer.decode, keep_special_tokens=True))
+        scores, offset = [TokenScore(first, 0, None, [])], 0
+        previous = first
+        for sample in self._prompt_scores:
+            if self._echoed.startswith(piece := text.push(previous), offset) or offset:
+                offset += len(piece)
+            scores.append(TokenScore(sample.token, offset, sample.logprob, sample.alternatives))
+            previous = sample.token
+        return scores

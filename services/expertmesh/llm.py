@@ -1,0 +1,134 @@
+"""The Python API: all the services in one process, without Ray."""
+
+import os
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from numbers import Integral
+from typing import cast
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from expertmesh.attention.forward import Forward
+from expertmesh.attention.worker import AttentionWorker
+from expertmesh.backends.cpu.ops import CpuOps
+from expertmesh.core.budget import context_length, kv_capacity
+from expertmesh.core.config import EngineConfig, Precision
+from expertmesh.core.errors import ExpertmeshError, WorkerError
+from expertmesh.core.host import available_memory, core_budget
+from expertmesh.core.kv_layout import KvLayout
+from expertmesh.core.messages import DrawRule, Output, Request
+from expertmesh.core.params import SamplingParams
+from expertmesh.experts.worker import ExpertWorker
+from expertmesh.gateway.admission import Admission, Chat, Prompt
+from expertmesh.gateway.generation import Completion
+from expertmesh.gateway.tokenizer import Message
+from expertmesh.kv_cache.worker import KvCacheWorker
+from expertmesh.models.cache import packed_model
+from expertmesh.models.hub import open_checkpoint
+from expertmesh.sampling.worker import SamplingWorker
+from expertmesh.transport.local import LocalExperts
+
+__all__ = ["LLM", "Completion", "ExpertmeshError", "SamplingParams"]
+
+DEFAULTS = SamplingParams()
+
+
+class LLM:
+    """A model in this process. Calls from several threads are batched together."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], quantize: Precision | None = None, **options: object
+    ) -> None:
+        """`model` is a hub name or a folder. `options` are the other fields of `EngineConfig`."""
+        config = EngineConfig.parse({"quantize": quantize, **options})
+        self._ops = ops = CpuOps(core_budget(config.threads))
+        with ops.pinned():
+            packed = packed_model(open_checkpoint(os.fspath(model)), config.quantize, ops.quantize)
+        spec = packed.spec
+        kv_blocks = kv_capacity(config, spec, packed.manifest.weight_bytes, 1, available_memory())
+        self.kv_cache = KvCacheWorker(KvLayout(spec), kv_blocks)
+        experts = LocalExperts(ExpertWorker(packed, ops), ops, config.step_tokens, spec.width)
+        forward = Forward(packed, config, ops, experts, self.kv_cache.pool, kv_blocks)
+        self.engine = AttentionWorker(config, forward, self.kv_cache, SamplingWorker(packed, ops))
+        self._admission = Admission(packed, context_length(spec, kv_blocks))
+        self.tokenizer = self._admission.tokenizer
+        self._lock = threading.RLock()
+        self._inboxes: dict[int, list[Output]] = {}  # by unfinished request; a call's requests share one
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = DEFAULTS
+    ) -> list[Completion]:
+        """Completes each prompt, which is a string or a list of token ids. One prompt is a batch of one."""
+        single = isinstance(prompts, str | Chat) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        batch = cast(Sequence[Prompt], [prompts] if single else prompts)
+        each = [params] * len(batch) if isinstance(params, SamplingParams) else params
+        return Completion.join(self._parts(list(zip(batch, each, strict=True))), len(batch))
+
+    def chat(self, messages: Sequence[Message], params: SamplingParams = DEFAULTS) -> Completion:
+        """The assistant's reply to messages like {"role": "user", "content": "Hello"}."""
+        return self.generate(Chat(messages), params)[0]
+
+    def stream(self, prompt: Prompt, params: SamplingParams = DEFAULTS) -> Iterator[Completion]:
+        """Yields a reply in parts. Closing the iterator cancels the request."""
+        return (part for _, part in self._parts([(prompt, params)]))
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:  # [tokens, vocabulary]
+        """Row i holds the logits of the token that follows token i of the prompt."""
+        request = self._admission.admit(prompt, SamplingParams(max_tokens=0)).request
+        request = replace(request, max_tokens=1, score_prompt=True, rule=DrawRule(keep_logits=True))
+        rows = bytearray()
+        for output in self._outputs([request]):
+            if output.error:
+                raise WorkerError(output.error)
+            for sample in output.prompt_scores + output.samples:
+                rows += sample.logits
+        return np.frombuffer(rows, np.float32).reshape(len(request.prompt), -1)
+
+    def _parts(self, jobs: list[tuple[Prompt, SamplingParams]]) -> Iterator[tuple[int, Completion]]:
+        generations = [self._admission.admit(prompt, params) for prompt, params in jobs]
+        unfinished = {generation.request.id: index for index, generation in enumerate(generations)}
+        with closing(self._outputs([generation.request for generation in generations])) as outputs:
+            for output in outputs:
+                if (index := unfinished.get(output.request)) is None:
+                    continue
+                if part := generations[index].advance(output):
+                    if part.finish_reason:
+                        del unfinished[output.request]
+                        self._cancel(output.request)
+                    yield index, part
+
+    def _outputs(self, requests: list[Request]) -> Generator[Output, None, None]:
+        inbox: list[Output] = []
+        try:
+            with self._lock:
+                for request in requests:
+                    self._inboxes[request.id] = inbox
+                    self.engine.add(request)
+            unfinished = [request.id for request in requests]
+            while unfinished:
+                with self._lock:
+                    while unfinished and unfinished[-1] not in self._inboxes:
+                        unfinished.pop()
+                    if unfinished and not inbox:
+                        self._step()
+                    arrived, inbox[:] = inbox[:], []
+                yield from arrived
+        finally:
+            for request in requests:
+                self._cancel(request.id)
+
+    def _step(self) -> None:
+        with self._ops.pinned():
+            outputs = self.engine.step()
+        for output in outputs:
+            self._inboxes[output.request].append(output)
+            if output.finish_reason or output.error:
+                del self._inboxes[output.request]
+
+    def _cancel(self, request: int) -> None:
+        with self._lock:
+            if self._inboxes.pop(request, None) is not None:
+                self.engine.cancel(request)

@@ -1,0 +1,1 @@
+"""The sampling service: the output head and the draw."""

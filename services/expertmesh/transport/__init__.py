@@ -1,0 +1,1 @@
+"""Carries the services' protocols within a process and between processes."""

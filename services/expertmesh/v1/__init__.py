@@ -1,0 +1,1 @@
+"""Code generated from protos/expertmesh/v1 by `make protos`."""
