@@ -9,7 +9,13 @@ using namespace py::literals;
 
 void bind_mailboxes(py::module_& module, py::class_<Device>& device) {
   module.attr("MAILBOX_BYTES") = sizeof(Mailbox);
-  py::register_exception<CallFailed>(module, "CallFailed");
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      if (error) std::rethrow_exception(error);
+    } catch (const CallFailed& failure) {
+      py::set_error(py::module_::import("expertmesh.core.errors").attr("WorkerError"), failure.what());
+    }
+  });
 
   py::class_<Caller>(module, "Caller")
       .def(py::init([](Device& device, std::string name, py::array mailbox, py::array doors,

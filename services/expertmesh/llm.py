@@ -16,14 +16,14 @@ from expertmesh.attention.worker import AttentionWorker
 from expertmesh.backends.cpu.ops import CpuOps
 from expertmesh.core.budget import context_length, kv_capacity
 from expertmesh.core.config import EngineConfig, Precision
-from expertmesh.core.errors import ExpertmeshError, WorkerError
+from expertmesh.core.errors import ExpertmeshError, RequestError, WorkerError
 from expertmesh.core.host import available_memory, core_budget
 from expertmesh.core.kv_layout import KvLayout
 from expertmesh.core.messages import DrawRule, Output, Request
 from expertmesh.core.params import SamplingParams
 from expertmesh.experts.worker import ExpertWorker
 from expertmesh.gateway.admission import Admission, Chat, Prompt
-from expertmesh.gateway.generation import Completion
+from expertmesh.gateway.generation import Completion, Replies
 from expertmesh.gateway.tokenizer import Message
 from expertmesh.kv_cache.worker import KvCacheWorker
 from expertmesh.models.cache import packed_model
@@ -47,8 +47,9 @@ class LLM:
         self._ops = ops = CpuOps(core_budget(config.threads))
         with ops.pinned():
             packed = packed_model(open_checkpoint(os.fspath(model)), config.quantize, ops.quantize)
+        self.weight_bytes = packed.manifest.weight_bytes
         spec = packed.spec
-        kv_blocks = kv_capacity(config, spec, packed.manifest.weight_bytes, 1, available_memory())
+        kv_blocks = kv_capacity(config, spec, self.weight_bytes, 1, available_memory())
         self.kv_cache = KvCacheWorker(KvLayout(spec), kv_blocks)
         experts = LocalExperts(ExpertWorker(packed, ops), ops, config.step_tokens, spec.width)
         forward = Forward(packed, config, ops, experts, self.kv_cache.pool, kv_blocks)
@@ -62,10 +63,8 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = DEFAULTS
     ) -> list[Completion]:
         """Completes each prompt, which is a string or a list of token ids. One prompt is a batch of one."""
-        single = isinstance(prompts, str | Chat) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        batch = cast(Sequence[Prompt], [prompts] if single else prompts)
-        each = [params] * len(batch) if isinstance(params, SamplingParams) else params
-        return Completion.join(self._parts(list(zip(batch, each, strict=True))), len(batch))
+        batch = _as_batch(prompts)
+        return Completion.join(self.stream_batch(batch, params), len(batch))
 
     def chat(self, messages: Sequence[Message], params: SamplingParams = DEFAULTS) -> Completion:
         """The assistant's reply to messages like {"role": "user", "content": "Hello"}."""
@@ -73,7 +72,19 @@ class LLM:
 
     def stream(self, prompt: Prompt, params: SamplingParams = DEFAULTS) -> Iterator[Completion]:
         """Yields a reply in parts. Closing the iterator cancels the request."""
-        return (part for _, part in self._parts([(prompt, params)]))
+        return (part for _, part in self.stream_batch([prompt], params))
+
+    def stream_batch(
+        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = DEFAULTS
+    ) -> Iterator[tuple[int, Completion]]:
+        """Yields the parts of several replies as they come, each with the number of its prompt."""
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        if len(each) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters")
+        generations = list(map(self._admission.admit, prompts, each))
+        replies = Replies(generations, self._cancel)
+        with closing(self._outputs([generation.request for generation in generations])) as outputs:
+            yield from filter(None, map(replies.advance, outputs))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:  # [tokens, vocabulary]
         """Row i holds the logits of the token that follows token i of the prompt."""
@@ -86,19 +97,6 @@ class LLM:
             for sample in output.prompt_scores + output.samples:
                 rows += sample.logits
         return np.frombuffer(rows, np.float32).reshape(len(request.prompt), -1)
-
-    def _parts(self, jobs: list[tuple[Prompt, SamplingParams]]) -> Iterator[tuple[int, Completion]]:
-        generations = [self._admission.admit(prompt, params) for prompt, params in jobs]
-        unfinished = {generation.request.id: index for index, generation in enumerate(generations)}
-        with closing(self._outputs([generation.request for generation in generations])) as outputs:
-            for output in outputs:
-                if (index := unfinished.get(output.request)) is None:
-                    continue
-                if part := generations[index].advance(output):
-                    if part.finish_reason:
-                        del unfinished[output.request]
-                        self._cancel(output.request)
-                    yield index, part
 
     def _outputs(self, requests: list[Request]) -> Generator[Output, None, None]:
         inbox: list[Output] = []
@@ -125,10 +123,15 @@ class LLM:
             outputs = self.engine.step()
         for output in outputs:
             self._inboxes[output.request].append(output)
-            if output.finish_reason or output.error:
+            if output.is_last:
                 del self._inboxes[output.request]
 
     def _cancel(self, request: int) -> None:
         with self._lock:
             if self._inboxes.pop(request, None) is not None:
                 self.engine.cancel(request)
+
+
+def _as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
+    single = isinstance(prompts, str | Chat) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+    return cast(Sequence[Prompt], [prompts] if single else prompts)

@@ -8,12 +8,10 @@ from expertmesh.attention.layers import Positions, SelfAttention, Workspace, fee
 from expertmesh.core.batch import Batch
 from expertmesh.core.config import EngineConfig
 from expertmesh.core.kv_layout import KvLayout, blocks_for
-from expertmesh.core.ops import Buffer, Ops
+from expertmesh.core.ops import MOST_RECORDED_TOKENS, Buffer, Ops
 from expertmesh.core.protocols import Experts
 from expertmesh.core.segment import Segment
 from expertmesh.models.store import PackedModel
-
-MOST_RECORDED_TOKENS = 64  # beyond this, issuing the operations is a negligible part of a step
 
 
 class Forward:

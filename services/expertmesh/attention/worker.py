@@ -59,7 +59,7 @@ class AttentionWorker:
                 output.samples = [drawn]
                 sequence.tokens.append(drawn.token)
             output.finish_reason = sequence.finish_reason
-        if output.finish_reason or output.error:
+        if output.is_last:
             self.scheduler.remove(request.id)
         return output
 

@@ -1,7 +1,9 @@
 """What a worker is told about the deployment that it joins, and what is reported back."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -52,11 +54,14 @@ class Status(Struct, frozen=True):
     workers: list[WorkerStatus]
 
 
-class Service(Protocol):
+@dataclass(frozen=True)
+class Service:
     """What `expertmesh.<service>.service.start(deployment, plan)` returns, once it is ready for work."""
 
-    @property
-    def details(self) -> dict[str, str]: ...
-
-    def run(self) -> None:
-        """Serves on the thread that started it. Returning or raising ends the deployment."""
+    run: Callable[[], None]
+    """Serves, on the thread that started it. If it returns or raises, the deployment ends."""
+    details: dict[str, str] = field(default_factory=dict)
+    publish: Callable[[Status], None] = lambda _: None
+    """Tells it the state of the whole deployment, from any thread."""
+    drain: Callable[[], None] = lambda: None
+    """From any thread: refuses new requests, and makes `run` return once the running ones are done."""

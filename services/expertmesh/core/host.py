@@ -18,7 +18,7 @@ def core_budget(threads: int | None = None, root: Path = Path("/")) -> list[int]
         first_threads.setdefault(siblings or str(cpu), cpu)
     cores = list(first_threads.values())
     if threads is None:
-        return cores[: max(1, int(min(_cpu_quotas(root), default=len(cores))))]
+        return cores[: max(1, int(cpu_quota(root) or len(cores)))]
     if threads > len(allowed):
         raise ConfigError(f"threads is {threads}, but this process may run on only {len(allowed)} CPUs")
     return (cores + [cpu for cpu in allowed if cpu not in cores])[:threads]
@@ -39,13 +39,16 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(available, 0)
 
 
-def _cpu_quotas(root: Path) -> Iterator[float]:
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """In cores."""
+    quotas = []
     for group in _control_groups("cpu", root):
         quota, _, period = _read(group / "cpu.max").partition(" ")
         if not quota:
             quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
         if quota.isdigit():
-            yield int(quota) / int(period)
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -45,7 +45,7 @@ class Sample(Struct, frozen=True, array_like=True):
 
 
 class Output(Struct, array_like=True):
-    """What one step gave one request. The last one has a finish reason or an error."""
+    """What one step gave one request."""
 
     request: int
     prompt_scores: list[Sample] = []
@@ -53,3 +53,7 @@ class Output(Struct, array_like=True):
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.error)

@@ -14,6 +14,8 @@ Buffer: TypeAlias = Any
 Matrix: TypeAlias = Any
 ExpertBank: TypeAlias = Any
 
+MOST_RECORDED_TOKENS = 64  # beyond this, issuing the operations is a negligible part of a step
+
 
 @dataclass(frozen=True)
 class PackedMatrix:

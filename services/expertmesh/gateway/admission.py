@@ -44,9 +44,8 @@ class Admission:
         room = self.context - len(tokens)
         max_tokens = max(room, 1) if params.max_tokens is None else int(params.max_tokens)
         if max_tokens > room:
-            raise self._too_long(
-                f"{len(tokens) + max_tokens} tokens: {len(tokens)} in the prompt and {max_tokens} for the reply"
-            )
+            parts = f"{len(tokens)} in the prompt and {max_tokens} for the reply"
+            raise self._too_long(f"{len(tokens) + max_tokens} tokens: {parts}")
         request = Request(
             id=next(self._ids),
             prompt=tokens,

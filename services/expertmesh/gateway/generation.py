@@ -1,6 +1,6 @@
 """One prompt's reply, assembled from the engine's outputs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -104,3 +104,22 @@ class Generation:
             scores.append(TokenScore(sample.token, offset, sample.logprob, sample.alternatives))
             previous = sample.token
         return scores
+
+
+class Replies:
+    """The generations of one call."""
+
+    def __init__(self, generations: Sequence[Generation], cancel: Callable[[int], None]) -> None:
+        self.unfinished = {one.request.id: (index, one) for index, one in enumerate(generations)}
+        self._cancel = cancel
+
+    def advance(self, output: Output) -> tuple[int, Completion] | None:
+        """The number of the output's prompt and the new part of its reply, if there is one."""
+        if output.request not in self.unfinished:
+            return None  # computed before the engine heard of a stop string
+        index, generation = self.unfinished[output.request]
+        part = generation.advance(output)
+        if part and part.finish_reason:
+            del self.unfinished[output.request]
+            self._cancel(output.request)
+        return (index, part) if part else None

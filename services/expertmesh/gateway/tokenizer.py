@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,6 +27,8 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
         self._chat = msgspec.json.decode((folder / CHAT_FORMAT).read_bytes(), type=ChatFormat)
+        self.has_chat_template = self._chat.template is not None
+        self.token_bytes = cache(self._token_bytes)
         end = self._backend.token_to_id(self._chat.special_tokens.get("eos_token", ""))
         self.end_ids: frozenset[int] = frozenset() if end is None else frozenset({end})
 
@@ -42,13 +45,21 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=not keep_special_tokens)
         return text
 
-    def token_bytes(self, token: int) -> bytes:
+    def label(self, token: int) -> str:
+        """A token's text or, if that is not whole characters, its bytes as OpenAI spells them."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which need not be whole characters."""
         text = self.decode([token, token], keep_special_tokens=True)
         if "\ufffd" not in text:
             # A decoder may drop a leading space, so measure the second of two.
             return text[len(self.decode([token], keep_special_tokens=True)) :].encode()
-        piece: str = self._backend.id_to_token(token)
+        piece = self._backend.id_to_token(token) or ""
         if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(fallback[1])
         return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else piece.encode()
@@ -57,6 +68,11 @@ class Tokenizer:
     def longest_token(self) -> int:
         """In characters."""
         return max(map(len, self._backend.get_vocab()))
+
+    def warm_up(self) -> None:
+        """Imports and compiles what the first chat would wait for."""
+        with suppress(RequestError):
+            self.render_chat([{"role": "user", "content": "Hello"}])
 
     def render_chat(self, messages: Sequence[Message]) -> str:
         """The text that the assistant continues. It has its special tokens: encode it without adding any."""
@@ -70,9 +86,9 @@ class Tokenizer:
         conversation = [_normalise(message, template) for message in messages]
         variables: dict[str, Any] = self._chat.special_tokens
         try:
-            rendered, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [conversation], chat_template=template, add_generation_prompt=True, **variables
-            )
+            )[0]
         except Exception as error:  # a template is a program, and complains in any way that it likes
             raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None
         return str(rendered[0])

@@ -1,0 +1,1 @@
+"""`bench`: speed and quality, measured as a user sees them."""
