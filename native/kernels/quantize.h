@@ -20,6 +20,7 @@ template <int Bits>
 struct GroupFit {
   static constexpr float kTop = (1 << Bits) - 1;
   static constexpr float kMiddle = 1 << (Bits - 1);
+  static constexpr float kFarthestCentre = 7.5f * kMiddle;
   Floats values[kGroup];  // in units of the block's scale
   Floats step, shift;
 
@@ -45,7 +46,8 @@ struct GroupFit {
   // Tries the neighbours of the grid that just covers [low, high].
   void search(Floats low, Floats high) {
     constexpr int kFirstStep = Bits == 4 ? -4 : Bits == 5 ? -2 : -1;  // narrow codes gain by clipping
-    const Floats covering = round((high - low) / splat(kTop)), centre = (high + low) * splat(0.5f);
+    const Floats centre = clamp((high + low) * splat(0.5f), -kFarthestCentre, kFarthestCentre);
+    const Floats covering = round(max(high - centre, centre - low) / splat(kTop / 2));
     Floats least = splat(kInfinity);
     step = splat(kLeastStep), shift = splat(0);
     for (int more = kFirstStep; more <= 3; ++more) {
@@ -71,6 +73,7 @@ template <int Bits>
 void quantize_block(const float* columns, int size, uint8_t* out) {
   using Fit = GroupFit<Bits>;
   constexpr float kWidest = kLeastStep + 15, kClipping = Bits == 4 ? 0.95f : 1.0f;
+  constexpr float kSlack = Bits > 5 ? Fit::kMiddle : 0;  // a shift moves fine codes by several steps
   Floats low[kLargestBlock / kGroup], high[kLargestBlock / kGroup], scale = splat(0x1p-100f);
   for (int group = 0; group < size / kGroup; ++group) {
     low[group] = splat(kInfinity), high[group] = splat(-kInfinity);
@@ -79,9 +82,9 @@ void quantize_block(const float* columns, int size, uint8_t* out) {
       low[group] = min(low[group], value), high[group] = max(high[group], value);
     }
     // The widest step must span the group, and with the largest shift must reach its farthest value.
-    const Floats to_span = (high[group] - low[group]) / splat(kWidest * Fit::kTop);
+    const Floats to_span = (high[group] - low[group]) / splat(kWidest * Fit::kTop - kSlack);
     const Floats to_reach =
-        max(abs(low[group]), abs(high[group])) / splat(kWidest * Fit::kTop / 2 + 7 * Fit::kMiddle);
+        max(abs(low[group]), abs(high[group])) / splat(kWidest * Fit::kTop / 2 + Fit::kFarthestCentre);
     scale = max(scale, max(to_span, to_reach) * splat(kClipping));
   }
   scale = as_floats((as_words(scale) + splat_word(0xffff)) & splat_word(0xffff0000));  // up to a bfloat16

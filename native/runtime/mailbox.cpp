@@ -18,6 +18,7 @@ void Caller::submit(std::span<Caller* const> callers, Pool& pool, uint32_t subje
     Mailbox& mailbox = caller->mailbox_;
     mailbox.subject = subject, mailbox.size = size, mailbox.epoch = epoch;
     mailbox.deadline = now + caller->timeout_;
+    caller->heartbeat_ = caller->worker_.heartbeat.word;
     mailbox.posted.fetch_add(1);
     workers.push_back(&caller->worker_);
   }
@@ -33,11 +34,10 @@ void Caller::wait(std::span<Caller* const> callers, Pool& pool) {
 
 void Caller::wait() {
   const uint32_t id = mailbox_.posted;
-  uint32_t heartbeat = worker_.heartbeat.word;
   for (uint32_t answered; (answered = mailbox_.answered) != id;) {
     const auto now = Clock::now();
-    if (const uint32_t latest = worker_.heartbeat.word; latest != heartbeat)
-      heartbeat = latest, mailbox_.deadline = now + timeout_;
+    if (const uint32_t latest = worker_.heartbeat.word; latest != heartbeat_)
+      heartbeat_ = latest, mailbox_.deadline = now + timeout_;
     if (now >= mailbox_.deadline.load()) throw CallFailed(name_ + " stopped responding");
     futex_wait(mailbox_.answered, answered, timeout_ / 4);
   }

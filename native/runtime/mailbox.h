@@ -45,6 +45,7 @@ class Caller {
   Mailbox& mailbox_;
   Doors& worker_;
   const std::chrono::nanoseconds timeout_;
+  uint32_t heartbeat_ = 0;  // the worker's, when the deadline was last set
 };
 
 class Listener {

@@ -38,8 +38,7 @@ class Orchestrator:
         """Waits until a worker ends, and returns why, unless it ended of its own accord."""
         if isinstance(status := self.adopt(deployment, hosts), str):
             return status
-        failure: str | None
-        _, failure = _first({host.ended.remote(): name for name, host in hosts.items()})
+        failure: str | None = _first({host.ended.remote(): name for name, host in hosts.items()})[1]
         return failure
 
 

@@ -49,8 +49,10 @@ def embedded_ray(folder: Path, actors: int) -> Iterator[None]:
         raise RuntimeError("Ray was imported before its network settings were made")
     # Without this file in HOME, a head node asks the clouds' metadata addresses where it is running.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (folder / ".ray").mkdir()
-    (folder / ".ray/auth_token").write_text(secrets.token_hex(32))
+    token = folder / ".ray/auth_token"  # Ray would make one itself, and announce it on the terminal
+    token.parent.mkdir(0o700)
+    token.touch(0o600)
+    token.write_text(secrets.token_hex(32))
     os.environ.update(
         PYTHONUSERBASE=site.getuserbase(),
         HOME=str(folder),

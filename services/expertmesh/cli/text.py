@@ -10,7 +10,7 @@ def read_text(path: Path | None) -> str:
     """A UTF-8 file, or standard input, without a byte-order mark and with plain line ends."""
     name = path or "standard input"
     try:
-        with open(path or sys.stdin.fileno(), encoding="utf-8-sig") as file:
+        with open(path or sys.stdin.fileno(), encoding="utf-8-sig") as file:  # noqa: PTH123
             text = file.read()
     except OSError as error:
         raise RequestError(f"cannot read {name}: {error.strerror}") from None

@@ -2,38 +2,47 @@
 
 from collections.abc import Callable, Sequence
 
-CONTEXT_TOKENS = 4  # enough to hold one character, and for a decoder to know that the text has begun
+UNFINISHED = "\ufffd"  # what a decoder gives for bytes that are not a character, or not yet
+CHARACTER_TOKENS = 4  # the most that one character spans
 
 
 class Detokenizer:
-    """Decodes a short window of tokens at a time, so that a token's cost does not grow with the text."""
+    """Decodes only the newest tokens, so that a token's cost does not grow with the text.
+
+    They are decoded behind an anchor, the last tokens that gave whole characters, because a decoder may
+    treat the start of a text differently.
+    """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._window = list(before[-CONTEXT_TOKENS:])
-        self._given = len(decode(self._window).rstrip("\ufffd"))  # characters of the window's text
-        self._held = ""
+        tails = (list(before[-count:]) for count in range(1, 2 * CHARACTER_TOKENS))
+        self._anchor = next((tail for tail in tails if (text := decode(tail)) and UNFINISHED not in text), [])
+        self._pending: list[int] = []
 
     def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        # Only the last few replacement characters can be an unfinished character.
-        settled = max(len(text.rstrip("\ufffd")), len(text) - 3, self._given)
-        new, self._held, self._given = text[self._given : settled], text[settled:], settled
-        if len(self._window) > 2 * CONTEXT_TOKENS:
-            self._shorten(text)
-        return new
+        self._pending.append(token)
+        text = self.flush()
+        if text.endswith(UNFINISHED):
+            return self._settle_old(text)
+        if text or not self._anchor:
+            self._anchor = self._pending
+        self._pending = []
+        return text
 
     def flush(self) -> str:
-        return self._held
+        return self._behind_anchor(self._pending)
 
-    def _shorten(self, text: str) -> None:
-        """Drops old tokens, at a place that does not change how the rest decode."""
-        for keep in range(CONTEXT_TOKENS, 2 * CONTEXT_TOKENS):
-            tail = self._decode(self._window[-keep:])
-            if len(tail) > len(self._held) and text.endswith(tail):
-                self._window, self._given = self._window[-keep:], len(tail) - len(self._held)
-                return
+    def _behind_anchor(self, tokens: list[int]) -> str:
+        return self._decode(self._anchor + tokens)[len(self._decode(self._anchor)) :]
+
+    def _settle_old(self, text: str) -> str:
+        """Gives out the start of a long run of invalid bytes, if it can be cut between characters."""
+        if len(self._pending) > 3 * CHARACTER_TOKENS:
+            old, new = self._pending[:-CHARACTER_TOKENS], self._pending[-CHARACTER_TOKENS:]
+            if (settled := self._behind_anchor(old)) + self._decode(new) == text:
+                self._anchor, self._pending = [], new
+                return settled
+        return ""
 
 
 class StopScanner:

@@ -86,7 +86,7 @@ def _show(rows: list[dict[str, Any]], as_json: bool, precision: str) -> None:
     if as_json:
         print(json.dumps(rows, indent=2))
         return
-    names = (name.replace("_per_", "/").replace("_", " ") for name in rows[0])
+    names = (name.replace("_per_", "/").replace("_", "\n") for name in rows[0])
     table = Table(*(Column(name, justify="right") for name in names), box=None, pad_edge=False)
     for row in rows:
         cells = (format(value, precision) if isinstance(value, float) else value for value in row.values())

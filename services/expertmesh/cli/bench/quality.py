@@ -34,6 +34,6 @@ def compare(model: Logits, reference: Logits, windows: list[list[int]]) -> Quali
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted = (logits - logits.max(axis=1, keepdims=True)).astype(np.float64)
+    shifted: NDArray[np.float64] = (logits - logits.max(axis=1, keepdims=True)).astype(np.float64)
     shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return shifted
