@@ -42,4 +42,3 @@ pybind11_add_module(_native NO_EXTRAS
   native/bindings/module.cpp
   native/bindings/operators.cpp)
 target_link_libraries(_native PRIVATE engine)
-install(TARGETS _native DESTINATION expertmesh)
