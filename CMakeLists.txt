@@ -42,3 +42,4 @@ pybind11_add_module(_native NO_EXTRAS
   native/bindings/module.cpp
   native/bindings/operators.cpp)
 target_link_libraries(_native PRIVATE engine)
+install(TARGETS _native DESTINATION expertmesh)
