@@ -55,7 +55,7 @@ def main() -> None:
     llm = LLM(options.model, options.quantize, shared_prefill_chunk=512)
     text = llm.tokenizer.encode(sample_text(options.text))
     llm.generate(cold_prompt(text, 512), SamplingParams(max_tokens=1))
-    instrument(llm._ops, seconds := Counter())
+    instrument(llm.ops, seconds := Counter())
     prompts = [cold_prompt(text, options.prompt) for _ in range(options.streams)]
     parts = llm.stream_batch(prompts, SamplingParams(temperature=0, ignore_eos=True))
 

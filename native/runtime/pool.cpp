@@ -35,6 +35,10 @@ Pool::Pool(std::vector<int> cpus, Doors& doors, std::chrono::nanoseconds patienc
 }
 
 Pool::~Pool() {
+  if (getpid() != owner_) {  // a forked child has none of the threads
+    for (int thread = 1; thread < threads(); ++thread) new (&helpers_[thread].thread) std::thread;
+    return;
+  }
   stopping_ = true;
   wake_helpers();
   for (int thread = 1; thread < threads(); ++thread) helpers_[thread].thread.join();

@@ -60,6 +60,7 @@ class Pool {
   void wake_helpers();
   Word& door(int thread) const { return doors_.helpers[cpus_[thread]].word; }
 
+  const pid_t owner_ = getpid();
   const std::vector<int> cpus_;
   Doors& doors_;
   const std::chrono::nanoseconds patience_;

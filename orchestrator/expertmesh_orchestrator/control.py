@@ -38,7 +38,14 @@ class Orchestrator:
         """Waits until a worker ends, and returns why, unless it ended of its own accord."""
         if isinstance(status := self.adopt(deployment, hosts), str):
             return status
-        failure: str | None = _first({host.ended.remote(): name for name, host in hosts.items()})[1]
+        ends = {host.ended.remote(): name for name, host in hosts.items()}
+        timeout = deployment.config.worker_timeout
+        while not ray.wait(list(ends), timeout=timeout / 2)[0]:
+            # Ray reports a dead process at once, but not a stopped one.
+            checks = {host.ready.remote(): name for name, host in hosts.items()}
+            for silent in ray.wait(list(checks), num_returns=len(checks), timeout=timeout)[1]:
+                return f"{checks[silent]} stopped responding"
+        failure: str | None = _first(ends)[1]
         return failure
 
 
@@ -53,5 +60,5 @@ def _first(pending: dict[Any, str]) -> tuple[str, Any]:
     except RayTaskError as error:
         if isinstance(error.cause, ExpertmeshError):
             return name, str(error.cause)
-        print(error.traceback_str, flush=True)  # a fault of ours; Ray forwards this to `serve`
+        print(error, flush=True)  # a fault of ours; Ray forwards this to `serve`
         return name, f"{name} failed: {first_line(error.cause)}"

@@ -3,15 +3,22 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
+from expertmesh.core.errors import WorkerError, first_line
+
 LONGEST_TEMPORARY_PATH = 20  # Ray's socket paths must fit in 107 bytes
+DISCONNECT_SECONDS = 0.5
 OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts; no tensor goes through it
 
 # Waits for our line or our death. Most of Ray dies with us, but its agents go on trying to report that for
@@ -44,7 +51,7 @@ def private_folder() -> Iterator[Path]:
 
 @contextmanager
 def embedded_ray(folder: Path, actors: int) -> Iterator[None]:
-    """Changes this process's environment for good, HOME included: find the user's files first."""
+    """Changes this process's directory and HOME for good, so find the user's files first."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its network settings were made")
     # Without this file in HOME, a head node asks the clouds' metadata addresses where it is running.
@@ -59,9 +66,14 @@ def embedded_ray(folder: Path, actors: int) -> Iterator[None]:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # read on Linux too: it keeps Ray on loopback
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="disabled",
+        RAY_memory_monitor_refresh_ms="0",  # it would kill a worker where we would pre-empt a request
     )
+    os.chdir(folder)  # workers import from this directory first, and the user's may hold a checkpoint
     import ray
 
+    # Ray's processes inherit this, so a SIGTERM to the whole group leaves them running while we drain.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    others = set(psutil.Process().children())
     try:
         ray.init(
             address="local",
@@ -72,6 +84,17 @@ def embedded_ray(folder: Path, actors: int) -> Iterator[None]:
             logging_level=logging.ERROR,
             _temp_dir=str(folder),
         )
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         yield
+    except ray.exceptions.RayError as error:
+        raise WorkerError(f"Ray failed: {first_line(getattr(error, 'cause', None) or error)}") from None
     finally:
+        # Ray disconnects, then gives each of its daemons a second to obey the SIGTERM that they block.
+        threading.Timer(DISCONNECT_SECONDS, _kill, [set(psutil.Process().children()) - others]).start()
         ray.shutdown()
+
+
+def _kill(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

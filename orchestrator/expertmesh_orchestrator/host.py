@@ -31,8 +31,8 @@ class Host:
     async def publish(self, status: Status) -> None:
         self._started.result().publish(status)
 
-    async def drain(self) -> None:
-        self._started.result().drain()
+    async def drain(self, failure: str | None = None) -> None:
+        self._started.result().drain(failure)
 
     def _live(self, deployment: Deployment) -> None:
         try:

@@ -35,7 +35,6 @@ def run_deployment(deployment: Deployment, on_ready: Callable[[Status], None]) -
     failure = watching.result()
     if failure is None and draining:
         return
-    ray.kill(hosts["attention-0"])  # it may be waiting on the lost worker; now the gateway hears at once
     with suppress(RayError):
-        ray.get(gateway.ended.remote(), timeout=FAREWELL_SECONDS)
+        ray.get([gateway.drain.remote(failure), gateway.ended.remote()], timeout=FAREWELL_SECONDS)
     raise WorkerError(failure or "the gateway lost the attention service")

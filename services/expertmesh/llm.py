@@ -1,8 +1,7 @@
 """The Python API: all the services in one process, without Ray."""
 
 import os
-import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from numbers import Integral
 from typing import cast
@@ -19,7 +18,7 @@ from expertmesh.core.config import EngineConfig, Precision
 from expertmesh.core.errors import ExpertmeshError, RequestError, WorkerError
 from expertmesh.core.host import available_memory, core_budget
 from expertmesh.core.kv_layout import KvLayout
-from expertmesh.core.messages import DrawRule, Output, Request
+from expertmesh.core.messages import DrawRule
 from expertmesh.core.params import SamplingParams
 from expertmesh.experts.worker import ExpertWorker
 from expertmesh.gateway.admission import Admission, Chat, Prompt
@@ -29,7 +28,7 @@ from expertmesh.kv_cache.worker import KvCacheWorker
 from expertmesh.models.cache import packed_model
 from expertmesh.models.hub import open_checkpoint
 from expertmesh.sampling.worker import SamplingWorker
-from expertmesh.transport.local import LocalExperts
+from expertmesh.transport.local import LocalExperts, SharedEngine
 
 __all__ = ["LLM", "Completion", "ExpertmeshError", "SamplingParams"]
 
@@ -44,7 +43,7 @@ class LLM:
     ) -> None:
         """`model` is a hub name or a folder. `options` are the other fields of `EngineConfig`."""
         config = EngineConfig.parse({"quantize": quantize, **options})
-        self._ops = ops = CpuOps(core_budget(config.threads))
+        self.ops = ops = CpuOps(core_budget(config.threads))
         with ops.pinned():
             packed = packed_model(open_checkpoint(os.fspath(model)), config.quantize, ops.quantize)
         self.weight_bytes = packed.manifest.weight_bytes
@@ -56,8 +55,7 @@ class LLM:
         self.engine = AttentionWorker(config, forward, self.kv_cache, SamplingWorker(packed, ops))
         self._admission = Admission(packed, context_length(spec, kv_blocks))
         self.tokenizer = self._admission.tokenizer
-        self._lock = threading.RLock()
-        self._inboxes: dict[int, list[Output]] = {}  # by unfinished request; a call's requests share one
+        self._shared = SharedEngine(self.engine, ops.pinned)
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] = DEFAULTS
@@ -82,8 +80,8 @@ class LLM:
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(each)} sets of parameters")
         generations = list(map(self._admission.admit, prompts, each))
-        replies = Replies(generations, self._cancel)
-        with closing(self._outputs([generation.request for generation in generations])) as outputs:
+        replies = Replies(generations, self._shared.cancel)
+        with closing(self._shared.outputs([generation.request for generation in generations])) as outputs:
             yield from filter(None, map(replies.advance, outputs))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:  # [tokens, vocabulary]
@@ -91,45 +89,12 @@ class LLM:
         request = self._admission.admit(prompt, SamplingParams(max_tokens=0)).request
         request = replace(request, max_tokens=1, score_prompt=True, rule=DrawRule(keep_logits=True))
         rows = bytearray()
-        for output in self._outputs([request]):
+        for output in self._shared.outputs([request]):
             if output.error:
                 raise WorkerError(output.error)
             for sample in output.prompt_scores + output.samples:
                 rows += sample.logits
         return np.frombuffer(rows, np.float32).reshape(len(request.prompt), -1)
-
-    def _outputs(self, requests: list[Request]) -> Generator[Output, None, None]:
-        inbox: list[Output] = []
-        try:
-            with self._lock:
-                for request in requests:
-                    self._inboxes[request.id] = inbox
-                    self.engine.add(request)
-            unfinished = [request.id for request in requests]
-            while unfinished:
-                with self._lock:
-                    while unfinished and unfinished[-1] not in self._inboxes:
-                        unfinished.pop()
-                    if unfinished and not inbox:
-                        self._step()
-                    arrived, inbox[:] = inbox[:], []
-                yield from arrived
-        finally:
-            for request in requests:
-                self._cancel(request.id)
-
-    def _step(self) -> None:
-        with self._ops.pinned():
-            outputs = self.engine.step()
-        for output in outputs:
-            self._inboxes[output.request].append(output)
-            if output.is_last:
-                del self._inboxes[output.request]
-
-    def _cancel(self, request: int) -> None:
-        with self._lock:
-            if self._inboxes.pop(request, None) is not None:
-                self.engine.cancel(request)
 
 
 def _as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 
 from expertmesh.core.budget import PROCESS_BYTES, kv_capacity
@@ -21,6 +22,8 @@ GROUPS = "sys/fs/cgroup"
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+
+    monkeypatch.setattr(psutil, "cpu_percent", lambda *_, **__: [90, 90, 0, 90, 0, 0, 90, 90])
 
     def write(files):
         for name, content in files.items():
@@ -46,15 +49,17 @@ def spec(moe):
                 f"{GROUPS}/a/b/cpu.max": "max 100",
                 f"{GROUPS}/a/cpu.max": "250 100",
             },
-            [0, 1],
+            [4, 5],
         ),
         (
             {
                 "proc/self/cgroup": "3:cpu,cpuacct:/docker/hidden",
                 f"{GROUPS}/cpu,cpuacct/cpu.cfs_quota_us": "50",
                 f"{GROUPS}/cpu,cpuacct/cpu.cfs_period_us": "100",
+                "sys/devices/system/cpu/cpu4/topology/thread_siblings_list": "2",
+                "sys/devices/system/cpu/cpu5/topology/thread_siblings_list": "2",
             },
-            [0],
+            [2],
         ),
         (
             {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": str(n // 2) for n in range(8)},
@@ -62,7 +67,7 @@ def spec(moe):
         ),
     ],
 )
-def test_the_core_budget_follows_quotas_and_physical_cores(host, files, cores):
+def test_the_core_budget_takes_idle_physical_cores_within_the_quota(host, files, cores):
     assert core_budget(root=host(files)) == cores
 
 

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -137,3 +139,38 @@ def test_a_bad_chat_is_refused(llm, messages, complaint):
 def test_a_bad_option_is_named(moe, options, complaint):
     with pytest.raises(ConfigError, match=complaint):
         LLM(moe, **options)
+
+
+def test_a_stream_that_is_collected_in_the_middle_of_a_step_harms_no_other(llm, monkeypatch):
+    expected, schedule = complete(llm), llm.engine.scheduler.schedule
+    abandoned = [llm.stream("Other", SamplingParams(ignore_eos=True))]
+    next(abandoned[0])
+    monkeypatch.setattr(llm.engine.scheduler, "schedule", lambda: (schedule(), abandoned.clear())[0])
+    assert complete(llm) == expected
+    assert (llm.kv_cache.in_use, llm.engine.busy) == (0, False)
+
+
+FORK_AND_EXIT = """
+import os, sys, threading, time
+from expertmesh import LLM, ExpertmeshError
+llm = LLM(sys.argv[1])
+if os.fork() == 0:
+    try:
+        llm.generate("a")
+    except ExpertmeshError as error:
+        print(error)
+    del llm
+    sys.exit()
+assert os.wait()[1] == 0
+threading.Thread(target=llm.generate, args=(["a"] * 999,), daemon=True).start()
+time.sleep(0.5)
+"""
+
+
+@pytest.mark.usefixtures("llm")
+def test_a_fork_is_refused_and_a_busy_daemon_thread_does_not_spoil_the_exit(moe):
+    result = subprocess.run(
+        [sys.executable, "-c", FORK_AND_EXIT, moe], capture_output=True, text=True, timeout=60
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "create the LLM after the fork" in result.stdout

@@ -121,6 +121,7 @@ BAD_REQUESTS = [
     ({"prompt": "a", "n": 2}, 400, "n is not supported"),
     ({"prompt": "a", "response_format": {"type": "json_object"}}, 400, "response_format is not supported"),
     ({"prompt": "a", "model": "other"}, 404, "'other' does not exist"),
+    ({"prompt": [None] * 10**6}, 400, "prompt"),
     ({}, 400, "prompt: Field required"),
     (b"{", 400, "not valid JSON"),
     (b"[]", 400, "must be a JSON object"),

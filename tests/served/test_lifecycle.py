@@ -49,9 +49,11 @@ def goes_idle(process):
     return wait_until(idle, seconds=2)
 
 
-def test_a_dense_server_from_start_to_sigterm(dense):
+def test_a_dense_server_from_start_to_sigterm(dense, tmp_path, monkeypatch):
     expected = alone(LLM(dense))
-    with Server(dense, "--max-requests", 6) as server:
+    (tmp_path / "uvloop.py").write_text("raise SystemExit('a worker ran code from the current directory')")
+    monkeypatch.chdir(tmp_path)
+    with Server(dense, "--max-requests", 6, "--client-timeout", 3) as server:
         traces = Traces(server)
         server.ready()
         traces.look()
@@ -80,6 +82,11 @@ def test_a_dense_server_from_start_to_sigterm(dense):
         assert refusal.value.response.headers["Retry-After"] == "1"
         assert goes_idle(attention)
 
+        # So does one whose slots are held by a client that has stopped reading.
+        with server.complete(["a"] * 6, stream=True, logprobs=20, **ENDLESS):
+            wait_until(lambda: refusal_of(server) is None, seconds=60)
+            assert goes_idle(attention)
+
         # Serving goes on without the orchestrator, and a new one adopts the workers.
         orchestrator = server.worker("orchestrator-0")
         orchestrator.kill()
@@ -91,8 +98,8 @@ def test_a_dense_server_from_start_to_sigterm(dense):
         # SIGTERM lets running requests finish, and refuses new ones.
         stream = server.complete("a", stream=True, max_tokens=50)
         with server.complete("a", stream=True, **ENDLESS):
-            server.process.terminate()
-            wait_until(lambda: is_refused(server))
+            os.killpg(server.process.pid, signal.SIGTERM)
+            wait_until(lambda: refusal_of(server) == (503, "the server is shutting down"))
             assert server.process.poll() is None
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(20) == 0
@@ -100,12 +107,12 @@ def test_a_dense_server_from_start_to_sigterm(dense):
     traces.check_gone()
 
 
-def is_refused(server):
+def refusal_of(server):
     try:
         server.complete("a", max_tokens=1)
-    except openai.InternalServerError as error:
-        return error.status_code == 503 and "shutting down" in error.message
-    return False
+    except openai.APIStatusError as error:
+        return error.status_code, error.body["message"]
+    return None
 
 
 @pytest.mark.parametrize("moment", ["starting", "decoding"])
@@ -135,6 +142,7 @@ def test_nothing_is_left_after(dense, how, moment):
     ("victim", "fate", "complaint"),
     [
         ("experts-0", signal.SIGKILL, "experts-0 died"),
+        ("attention-0", signal.SIGSTOP, "attention-0 stopped responding"),
         ("sampling-0", signal.SIGSTOP, "sampling-0 stopped responding"),
     ],
 )
@@ -146,7 +154,7 @@ def test_a_lost_worker_ends_streams_with_an_error_and_the_server_with_its_name(m
         stream = server.complete(["a"] * 200, stream=True, max_tokens=1000)
         next(stream)
         worker.send_signal(fate)
-        with pytest.raises(openai.APIError, match="the attention service has gone"):
+        with pytest.raises(openai.APIError, match=f"{complaint}|the attention service has gone"):
             list(stream)
         assert server.process.wait(30) == 1
         assert server.log.splitlines()[-1] == f"expertmesh: {complaint}"

@@ -66,6 +66,9 @@ class ServeConfig(EngineConfig, frozen=True, kw_only=True):
     max_requests: Annotated[
         int, Meta(ge=1, description="Prompts that may be running or queued; more are refused.")
     ] = 1024
+    client_timeout: Annotated[
+        float, Meta(gt=0, le=86400, description="Seconds for which a client may leave its stream unread.")
+    ] = 60.0
     worker_timeout: Annotated[
         float,
         Meta(gt=0, le=86400, description="Seconds without progress after which a worker counts as dead."),

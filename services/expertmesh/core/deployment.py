@@ -63,5 +63,6 @@ class Service:
     details: dict[str, str] = field(default_factory=dict)
     publish: Callable[[Status], None] = lambda _: None
     """Tells it the state of the whole deployment, from any thread."""
-    drain: Callable[[], None] = lambda: None
-    """From any thread: refuses new requests, and makes `run` return once the running ones are done."""
+    drain: Callable[[str | None], None] = lambda _: None
+    """From any thread: refuses new requests, and makes `run` return once the running ones are done.
+    Given a failure, it ends those with that error."""

@@ -1,12 +1,15 @@
 """The cores and memory that this process may use, as its affinity and its control groups allow."""
 
 import os
+import random
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from expertmesh.core.errors import ConfigError
+
+LOAD_SAMPLE_SECONDS = 0.05
 
 
 def core_budget(threads: int | None = None, root: Path = Path("/")) -> list[int]:
@@ -17,11 +20,15 @@ def core_budget(threads: int | None = None, root: Path = Path("/")) -> list[int]
         siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         first_threads.setdefault(siblings or str(cpu), cpu)
     cores = list(first_threads.values())
-    if threads is None:
-        return cores[: max(1, int(cpu_quota(root) or len(cores)))]
-    if threads > len(allowed):
+    count = threads or max(1, min(len(cores), int(cpu_quota(root) or len(cores))))
+    if count > len(allowed):
         raise ConfigError(f"threads is {threads}, but this process may run on only {len(allowed)} CPUs")
-    return (cores + [cpu for cpu in allowed if cpu not in cores])[:threads]
+    if count >= len(cores):
+        return (cores + [cpu for cpu in allowed if cpu not in cores])[:count]
+    # Containers with quotas all see every core. If each pinned itself to the first few, they would collide.
+    load = dict(enumerate(psutil.cpu_percent(LOAD_SAMPLE_SECONDS, percpu=True)))
+    runs = [cores[start : start + count] for start in range(0, len(cores) - count + 1, count)]
+    return min(runs, key=lambda run: (sum(load.get(cpu, 0) > 50 for cpu in run), random.random()))
 
 
 def available_memory(root: Path = Path("/")) -> int:

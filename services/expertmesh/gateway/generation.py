@@ -6,7 +6,7 @@ from functools import partial
 from typing import Self
 
 from expertmesh.core.errors import WorkerError
-from expertmesh.core.messages import FinishReason, Output, Request, Sample
+from expertmesh.core.messages import FinishReason, Output, Request
 from expertmesh.core.params import SamplingParams
 from expertmesh.gateway.text import Detokenizer, StopScanner
 from expertmesh.gateway.tokenizer import Tokenizer
@@ -55,25 +55,29 @@ class Completion:
 class Generation:
     def __init__(self, request: Request, params: SamplingParams, tokenizer: Tokenizer, echoed: str) -> None:
         self.request = request
-        self._tokenizer = tokenizer
         self._echoed = echoed
-        self._prompt_scores: list[Sample] = []
         self._text = Detokenizer(tokenizer.decode, before=request.prompt)
         self._stops = StopScanner(params.stop_strings)
         self._offset = len(echoed)
         self._begun = False
+        self._prompt_scores: list[TokenScore] = []
+        if request.score_prompt:
+            self._prompt_text = Detokenizer(partial(tokenizer.decode, keep_special_tokens=True))
+            self._prompt_offset = 0
+            self._score_prompt_token(request.prompt[0], None, [])
 
     def advance(self, output: Output) -> Completion | None:
         """Returns nothing while the prompt is being scored. A part with a finish reason is the last."""
         if output.error:
             raise WorkerError(output.error)
-        self._prompt_scores += output.prompt_scores
+        for sample in output.prompt_scores:
+            self._score_prompt_token(sample.token, sample.logprob, sample.alternatives)
         if not output.samples and not output.finish_reason:
             return None
         part = Completion(prompt_tokens=len(self.request.prompt), cached_tokens=output.cached_tokens)
         if not self._begun:
             self._begun = True
-            part.text, part.logprobs = self._echoed, self._score_prompt()
+            part.text, part.logprobs = self._echoed, self._prompt_scores
         for sample in output.samples:
             part.token_ids.append(sample.token)
             if self.request.rule.logprobs is not None:
@@ -90,20 +94,13 @@ class Generation:
         part.finish_reason = "stop" if self._stops.stopped else output.finish_reason
         return part
 
-    def _score_prompt(self) -> list[TokenScore]:
-        if not self.request.score_prompt:
-            return []
-        first = self.request.prompt[0]
-        # Count special tokens only where the echoed text has them: an added BOS takes no room.
-        text = Detokenizer(partial(self._tokenizer.decode, keep_special_tokens=True))
-        scores, offset = [TokenScore(first, 0, None, [])], 0
-        previous = first
-        for sample in self._prompt_scores:
-            if self._echoed.startswith(piece := text.push(previous), offset) or offset:
-                offset += len(piece)
-            scores.append(TokenScore(sample.token, offset, sample.logprob, sample.alternatives))
-            previous = sample.token
-        return scores
+    def _score_prompt_token(
+        self, token: int, logprob: float | None, alternatives: list[tuple[int, float]]
+    ) -> None:
+        self._prompt_scores.append(TokenScore(token, self._prompt_offset, logprob, alternatives))
+        piece = self._prompt_text.push(token)
+        if self._prompt_offset or self._echoed.startswith(piece):  # a BOS that was added takes no room
+            self._prompt_offset += len(piece)
 
 
 class Replies:

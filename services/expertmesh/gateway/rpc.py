@@ -1,5 +1,6 @@
 """The gRPC API, with the standard health and reflection services."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -84,7 +85,10 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         try:
             async with self._dispatcher.generate([_prompt(request)], _params(request.params)) as parts:
                 async for _, part in parts:
-                    await context.write(_response(part))
+                    async with asyncio.timeout(self._dispatcher.client_timeout):
+                        await context.write(_response(part))
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the stream was left unread for too long")
         except ExpertmeshError as error:
             await context.abort(CODES.get(type(error), grpc.StatusCode.UNAVAILABLE), str(error))
 

@@ -39,8 +39,10 @@ class Gateway:
     def publish(self, status: Status) -> None:
         self._status = status
 
-    def drain(self) -> None:
+    def drain(self, failure: str | None) -> None:
         self._dispatcher.unavailable = "the server is shutting down"
+        if failure:
+            self._dispatcher.fail(failure)
         self._draining.set()
 
     async def serve(self) -> None:
@@ -61,14 +63,14 @@ def start(deployment: Deployment, plan: WorkerPlan) -> Service:
 
     async def open_gateway() -> Gateway:
         engine = await EngineClient.connect(deployment.address("attention"))
-        return Gateway(deployment, Dispatcher(admission, engine, deployment.config.max_requests))
+        return Gateway(deployment, Dispatcher(admission, engine, deployment.config))
 
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     gateway = loop.run_until_complete(open_gateway())
 
-    def drain() -> None:
-        loop.call_soon_threadsafe(gateway.drain)
+    def drain(failure: str | None) -> None:
+        loop.call_soon_threadsafe(gateway.drain, failure)
 
     return Service(
         lambda: loop.run_until_complete(gateway.serve()), gateway.addresses, gateway.publish, drain

@@ -55,8 +55,8 @@ def create_app(
         return reply(body, CompletionFormat)
 
     @app.post("/tokenize")
-    def tokenize(body: TokenizeBody) -> Response:
-        tokens = dispatcher.admission.tokenizer.encode(body.prompt, body.add_special_tokens)
+    async def tokenize(body: TokenizeBody) -> Response:
+        tokens = await dispatcher.tokenize(body.prompt, body.add_special_tokens)
         return _json({"tokens": tokens, "count": len(tokens)})
 
     @app.get("/v1/models")

@@ -1,12 +1,15 @@
 """Request bodies, and their translation to prompts and parameters. Unknown fields are ignored."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from expertmesh.core.errors import RequestError
 from expertmesh.core.params import SamplingParams
 from expertmesh.gateway.admission import Chat, Prompt
+
+Item = TypeVar("Item")
+List = Annotated[list[Item], Field(fail_fast=True)]  # otherwise a million wrong items make a million errors
 
 
 class StreamOptions(BaseModel):
@@ -48,7 +51,7 @@ class Body(BaseModel):
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | List[str] | None = None
     ignore_eos: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -69,7 +72,7 @@ class Body(BaseModel):
 
 
 class CompletionBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | List[StrictInt] | List[str] | List[List[StrictInt]]
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool | None = None
@@ -83,7 +86,7 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]]
+    messages: List[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None

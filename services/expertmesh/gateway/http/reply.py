@@ -1,6 +1,7 @@
 """A generation as an HTTP response, which stops the work as soon as the client leaves."""
 
 import asyncio
+from contextlib import suppress
 
 import msgspec
 from starlette.responses import Response
@@ -13,6 +14,7 @@ from expertmesh.gateway.http.bodies import Body
 from expertmesh.gateway.http.errors import error_body
 from expertmesh.gateway.http.formats import Format
 
+MOST_SCORES_ON_LOOP = 64  # formatting a whole prompt's would hold up every other stream
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -41,21 +43,28 @@ class Reply(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._dispatcher.generate(self._prompts, self._params) as parts:
             if self._request.stream:
-                return await self._stream(parts, send)
+                with suppress(TimeoutError):  # the server closes a connection whose response is unfinished
+                    await self._stream(parts, send)
+                return None
             replies = Completion.join([part async for part in parts], len(self._prompts))
         content = await asyncio.to_thread(lambda: msgspec.json.encode(self._format.whole(replies)))
         return await Response(content, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, parts: Parts, send: Send) -> None:
         async def emit(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
+            async with asyncio.timeout(self._dispatcher.client_timeout):
+                await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
+
+        def encode(index: int, part: Completion) -> bytes:
+            return msgspec.json.encode(self._format.chunk(index, part))
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         replies = [Completion() for _ in self._prompts]
         try:
             async for index, part in parts:
                 replies[index].extend(part)
-                await emit(msgspec.json.encode(self._format.chunk(index, part)))
+                large = len(part.logprobs) > MOST_SCORES_ON_LOOP
+                await emit(await asyncio.to_thread(encode, index, part) if large else encode(index, part))
         except ExpertmeshError as error:
             return await emit(msgspec.json.encode(error_body(error)), more=False)
         if self._request.stream_options and self._request.stream_options.include_usage:
