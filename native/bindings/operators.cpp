@@ -59,7 +59,7 @@ py::array bind_quantize(Device& self, Array rows, Format format) {
   uint8_t* out = packed.mutable_data();
   py::gil_scoped_release release;
   quantize(self.context, matrix, source.data, out);
-  return std::move(packed);
+  return packed;
 }
 
 void bind_embed(Device& self, const OwnedMatrix& matrix, Array tokens, float scale, Array out) {
@@ -119,7 +119,7 @@ void bind_rotary(Device& self, Array positions, Array frequencies, Array out) {
 }
 
 void bind_attend(Device& self, Array qkv, Array rotation, Array positions, Array table_starts, Array tables,
-                 py::array cache, int heads, int kv_heads, float scale, Array out) {
+                 py::array cache, int heads, int kv_heads, float scale, const std::optional<py::array>& out) {
   const auto angles = table<const float>(rotation, "rotation");
   const int tokens = angles.rows, width = angles.columns;
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "heads must be a multiple of kv_heads");
@@ -141,7 +141,7 @@ void bind_attend(Device& self, Array qkv, Array rotation, Array positions, Array
       .kv_heads = kv_heads,
       .head_width = width,
       .scale = scale,
-      .out = table<float>(out, "out", tokens, heads * width)};
+      .out = out ? std::optional(table<float>(*out, "out", tokens, heads * width)) : std::nullopt};
   self.launch([=, &self] { attend(self.context, attention); }, qkv, rotation, positions, table_starts, tables,
               cache, out);
 }

@@ -97,7 +97,8 @@ class SegmentedAttention {
     for (int i = visible; i < length_; ++i) scores[i] = 0;
   }
 
-  // Sums 16 dimensions of the values by weight, and prefetches as much of the next segment's keys.
+  // Sums 16 dimensions of the values by weight, and prefetches as much of the keys that come next: those of
+  // the next segment, or of the next head.
   template <int Count>
   void gather(int row, int dimension) {
     Floats sums[Count];
@@ -110,7 +111,8 @@ class SegmentedAttention {
       const Half* values = keys_at(start_ + offset) + (padded_ + dimension) * kBlockPositions;
       const int later = start_ + offset + kAttentionSegment;
       add_products(sums, values, weights, smaller(kBlockPositions, length_ - offset),
-                   later < end_ ? keys_at(later) + dimension * kBlockPositions : values);
+                   (later < end_ ? keys_at(later) : keys_at(offset) + cached_head_size(padded_)) +
+                       dimension * kBlockPositions);
     }
     EXPERTMESH_UNROLL
     for (int i = 0; i < Count; ++i) store(partial_ + (row + i) * padded_ + dimension, sums[i]);

@@ -32,33 +32,46 @@ EXPERTMESH_INLINE Floats butterfly(Floats a) {
   return fma(a, load(kUpperNegated.values), exchange<Distance>(a));
 }
 
-// The Walsh-Hadamard transform in place, unnormalised: applied twice, it multiplies by `size`.
-inline void hadamard(float* values, int size) {
-  for (float* span = values; span < values + size; span += kSpan) {
-    Floats part[4];
+// Two stages of the transform, over four vectors.
+EXPERTMESH_INLINE void store_butterflies(const Floats (&part)[4], float* out, int stride) {
+  const Floats a = part[0] + part[1], b = part[0] - part[1], c = part[2] + part[3], d = part[2] - part[3];
+  store(out, a + c);
+  store(out + stride, b + d);
+  store(out + 2 * stride, a - c);
+  store(out + 3 * stride, b - d);
+}
+
+// The Walsh-Hadamard transform of the vectors source(0), source(16) and so on. It is not normalised:
+// applied twice, it multiplies by `size`.
+template <class Source>
+EXPERTMESH_INLINE void hadamard(Source source, int size, float* out) {
+  Floats part[4];
+  for (int start = 0; start < size; start += kSpan) {
     EXPERTMESH_UNROLL
     for (int i = 0; i < 4; ++i)
-      part[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(load(span + i * kLanes)))));
-    const Floats a = part[0] + part[1], b = part[0] - part[1], c = part[2] + part[3], d = part[2] - part[3];
-    store(span, a + c);
-    store(span + kLanes, b + d);
-    store(span + 2 * kLanes, a - c);
-    store(span + 3 * kLanes, b - d);
+      part[i] = butterfly<4>(butterfly<2>(butterfly<1>(butterfly<8>(source(start + i * kLanes)))));
+    store_butterflies(part, out + start, kLanes);
   }
-  for (int distance = kSpan; distance < size; distance *= 2)
-    for (int start = 0; start < size; start += 2 * distance)
-      for (int i = start; i < start + distance; i += kLanes) {
-        const Floats a = load(values + i), b = load(values + i + distance);
-        store(values + i, a + b);
-        store(values + i + distance, a - b);
-      }
+  for (float* at = out; at < out + kSpan; at += kLanes) {
+    if (size == 4 * kSpan) {
+      EXPERTMESH_UNROLL
+      for (int i = 0; i < 4; ++i) part[i] = load(at + i * kSpan);
+      store_butterflies(part, at, kSpan);
+    } else if (size == 2 * kSpan) {
+      const Floats a = load(at), b = load(at + kSpan);
+      store(at, a + b);
+      store(at + kSpan, a - b);
+    }
+  }
 }
 
 // Rotates a block of which only the first `count` values exist.
 inline void rotate_block(const float* values, int count, int size, float* out) {
-  for (int i = 0; i < size; i += kLanes)
-    store(out + i, i < count ? load(values + i, count - i) * load(kSigns.values + i) : splat(0));
-  hadamard(out, size);
+  if (count < size) {
+    for (int i = 0; i < size; ++i) out[i] = i < count ? values[i] : 0;
+    values = out;
+  }
+  hadamard([&](int i) { return load(values + i) * load(kSigns.values + i); }, size, out);
 }
 
 }  // namespace expertmesh::EXPERTMESH_TIER

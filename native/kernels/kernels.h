@@ -14,7 +14,7 @@ struct Product {
   float* out;
   size_t out_stride;
   const float* add_scaled = nullptr;   // if set, out += *add_scaled * product
-  const uint8_t* following = nullptr;  // the weights likely to be read next, to prefetch
+  const uint8_t* following = nullptr;  // the weights to prefetch next, if not the next panels
 };
 
 constexpr int kAttentionRows = 24;      // the most queries in one call of `attend`

@@ -7,8 +7,7 @@
 
 namespace expertmesh::EXPERTMESH_TIER {
 
-constexpr int kCacheLine = 64;
-constexpr int kPrefetchDistance = 2048;
+constexpr int kPrefetchDistance = 1536;
 
 // sums[input] += weights[k] * inputs[input][k] for k below `depth`. Prefetches as much from `ahead`.
 template <int Count, class Weight>
@@ -47,30 +46,30 @@ void float_tile(const Product& product, int panel, const Weight* weights, int fi
   write_tile(product, panel, first_input, sums);
 }
 
-// Walks ahead of the weights being multiplied, and on into those that follow them.
-struct Prefetcher {
+// Walks ahead of a run of panels as they are multiplied, and on into the weights that follow them.
+struct Cursor {
   const uint8_t *next, *end, *following;
 
-  template <int Lines>
-  EXPERTMESH_INLINE void advance(int bytes) {
+  EXPERTMESH_INLINE const uint8_t* advance(int bytes) {
     if (next >= end) [[unlikely]]
       next = following, end = following + (1 << 30);
-    EXPERTMESH_UNROLL
-    for (int line = 0; line < Lines; ++line) __builtin_prefetch(next + line * kCacheLine);
     next += bytes;
+    return next - bytes;
   }
 };
 
 // totals[input] += the products of one span with the codes at inputs[input] + offset, before zero points.
-template <int Bits, int Count, class Span>
+// Calls before_quad(quad) along the way.
+template <int Bits, int Count, class Span, class Hook>
 EXPERTMESH_INLINE void add_span(Words (&totals)[Count], Span span, const uint8_t* const (&inputs)[Count],
-                                ptrdiff_t offset) {
+                                ptrdiff_t offset, Hook before_quad) {
   constexpr int kRun = kQuads >> (Bits - 4);  // quads whose products fit in 16 bits together
   EXPERTMESH_UNROLL
   for (int start = 0; start < kQuads; start += kRun) {
     Words halves[Count];
     EXPERTMESH_UNROLL
     for (int quad = start; quad < start + kRun; ++quad) {
+      before_quad(quad);
       Words codes = span.quad(quad);
       hold(codes);
       EXPERTMESH_UNROLL
@@ -88,42 +87,66 @@ EXPERTMESH_INLINE void add_span(Words (&totals)[Count], Span span, const uint8_t
   }
 }
 
-// A tile over `weights`, a panel made of Spans. It prefetches Lines cache lines for each span, and moves
-// `prefetcher` on by `pace` bytes.
-template <int Bits, int Count, class Span, int Lines>
-__attribute__((noinline)) void code_tile(const Product& product, int panel, const uint8_t* weights,
-                                         int first_input, Prefetcher& shared_prefetcher, int pace) {
-  const int size = product.matrix.block(), blocks = product.matrix.blocks();
-  Prefetcher prefetcher = shared_prefetcher;
-  const uint8_t* inputs[Count];
-  Floats sums[Count];
-  EXPERTMESH_UNROLL
-  for (int i = 0; i < Count; ++i) inputs[i] = product.inputs[first_input + i], sums[i] = splat(0);
+// Panels that are multiplied together, each from a run of its own. Memory delivers a third more when two
+// runs are fetched line by line in turn than it does for one run, or for bursts.
+template <int Runs>
+struct Strands {
+  int panels[Runs];
+  const uint8_t* weights[Runs];
+  Cursor cursors[Runs];
+  int pace;  // bytes that a cursor moves for each span
+};
 
-  for (int block = 0; block < blocks; ++block) {
-    const auto* scales = reinterpret_cast<const BFloat*>(weights);
-    weights += kScaleBytes;
-    Words totals[Count];
-    EXPERTMESH_UNROLL
-    for (int i = 0; i < Count; ++i) totals[i] = splat_word(0);
-    for (int start = 0; start < size; start += kSpan, weights += Span::kBytes) {
-      prefetcher.advance<Lines>(pace);
-      const Span span{weights};
-      add_span<Bits>(totals, span, inputs, start);
-      const Words zeros = span.zeros();
-      EXPERTMESH_UNROLL
-      for (int i = 0; i < Count; ++i)
-        totals[i] = totals[i] + dot_halves(zeros, broadcast_word(inputs[i] + size + start / kSpan * 4));
-    }
-    EXPERTMESH_UNROLL
-    for (int i = 0; i < Count; ++i) {
-      const float input_scale = reinterpret_cast<const InputTrailer*>(inputs[i] + size)->scale;
-      sums[i] = fma(to_floats(totals[i]), load(scales) * splat(input_scale), sums[i]);
-      inputs[i] += size + sizeof(InputTrailer);
-    }
+// A tile over panels made of Spans. Along each span it prefetches Lines cache lines from each cursor.
+template <int Bits, int Count, class Span, int Lines, int Runs>
+__attribute__((noinline)) void code_tile(const Product& product, Strands<Runs>& strands, int first_input) {
+  const ptrdiff_t size = product.matrix.block();
+  const uint8_t* inputs[Count];
+  Floats sums[Runs][Count];
+  EXPERTMESH_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    inputs[i] = product.inputs[first_input + i];
+    for (int run = 0; run < Runs; ++run) sums[run][i] = splat(0);
   }
-  shared_prefetcher = prefetcher;
-  write_tile(product, panel, first_input, sums);
+
+  ptrdiff_t at = 0;
+  for (int blocks = product.matrix.blocks(); blocks > 0; --blocks) {
+    const ptrdiff_t scales_at = at;
+    at += kScaleBytes;
+    Words totals[Runs][Count];
+    EXPERTMESH_UNROLL
+    for (int i = 0; i < Runs * Count; ++i) totals[i / Count][i % Count] = splat_word(0);
+    for (ptrdiff_t start = 0, sums_at = size; start < size;
+         start += kSpan, sums_at += 4, at += Span::kBytes) {
+      const uint8_t* ahead[Runs];
+      for (int run = 0; run < Runs; ++run) ahead[run] = strands.cursors[run].advance(strands.pace);
+      EXPERTMESH_UNROLL
+      for (int run = 0; run < Runs; ++run) {
+        const Span span{strands.weights[run] + at};
+        add_span<Bits>(totals[run], span, inputs, start, [&](int quad) __attribute__((always_inline)) {
+          const int slot = run * kQuads + quad;
+          for (int n = ceil_div(slot * Lines, kQuads); n < ceil_div((slot + 1) * Lines, kQuads); ++n)
+            __builtin_prefetch(ahead[n % Runs] + n / Runs * kCacheLine);
+        });
+        const Words zeros = span.zeros();
+        EXPERTMESH_UNROLL
+        for (int i = 0; i < Count; ++i)
+          totals[run][i] = totals[run][i] + dot_halves(zeros, broadcast_word(inputs[i] + sums_at));
+      }
+    }
+    EXPERTMESH_UNROLL
+    for (int run = 0; run < Runs; ++run) {
+      const Floats scales = load(reinterpret_cast<const BFloat*>(strands.weights[run] + scales_at));
+      EXPERTMESH_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        const float input_scale = reinterpret_cast<const InputTrailer*>(inputs[i] + size)->scale;
+        sums[run][i] = fma(to_floats(totals[run][i]), scales * splat(input_scale), sums[run][i]);
+      }
+    }
+    for (const uint8_t*& input : inputs) input += size + sizeof(InputTrailer);
+  }
+  EXPERTMESH_UNROLL
+  for (int run = 0; run < Runs; ++run) write_tile(product, strands.panels[run], first_input, sums[run]);
 }
 
 template <int Bits>
@@ -149,29 +172,58 @@ EXPERTMESH_INLINE void for_each_tile(int total, Tile tile) {
   }
 }
 
+// Splits the first panels of a product evenly into Runs, and calls body(strands) for each step along them.
+// The cursors start `lead` bytes ahead, and are paced to get through a panel in `tiles` tiles.
+template <int Runs, class Body>
+EXPERTMESH_INLINE void for_each_panel(const Product& product, int first, int count, size_t lead, int tiles,
+                                      Body body) {
+  const Matrix& matrix = product.matrix;
+  const size_t bytes = matrix.panel_bytes(), length = count / Runs;
+  const uint8_t* after =
+      product.following ? product.following : matrix.panel(product.first_panel + product.panels);
+  Strands<Runs> strands;
+  strands.pace = ceil_div(matrix.block_bytes(), matrix.block() / kSpan * tiles);
+  for (size_t step = 0; step < length; ++step) {
+    for (int run = 0; run < Runs; ++run) {
+      strands.panels[run] = first + run * length + step;
+      const uint8_t* weights = strands.weights[run] =
+          matrix.data + (product.first_panel + strands.panels[run]) * bytes;
+      const uint8_t* end = weights + (length - step) * bytes;
+      const uint8_t* following = after + run * length * bytes;
+      strands.cursors[run] = {weights + smaller<size_t>(lead, end - weights), end, following};
+    }
+    body(strands);
+  }
+}
+
 template <int Bits>
 void multiply_codes(const Product& product, uint8_t* scratch) {
-  constexpr int kSpanLines = ceil_div(span_bytes(Bits) + kScaleBytes, kCacheLine);
-  const Matrix& matrix = product.matrix;
+  using Packed = PackedSpan<Bits>;
+  constexpr int kLines = ceil_div(Packed::kBytes + kScaleBytes, kCacheLine);
   const int tiles = ceil_div(product.input_count, kCodeTile);
-  const bool unpack = tiles > 3;
-  const uint8_t* end = matrix.panel(product.first_panel + product.panels);
-  const int pace = ceil_div(matrix.block_bytes(), matrix.block() / kSpan * tiles);
-  for (int panel = 0; panel < product.panels; ++panel) {
-    const uint8_t* weights = matrix.panel(product.first_panel + panel);
-    // One tile streams just ahead of itself. Several share the fetching of the next panel.
-    const uint8_t* ahead =
-        weights + (tiles == 1 ? smaller<size_t>(kPrefetchDistance, end - weights) : matrix.panel_bytes());
-    Prefetcher prefetcher{ahead, end, product.following ? product.following : end};
-    if (unpack) unpack_panel<Bits>(matrix, weights, scratch);
-    for_each_tile<kCodeTile>(product.input_count, [&](auto count, int first) {
-      if (unpack)
-        code_tile<Bits, count(), UnpackedSpan, 2>(product, panel, scratch, first, prefetcher, pace);
-      else
-        code_tile<Bits, count(), PackedSpan<Bits>, kSpanLines>(product, panel, weights, first, prefetcher,
-                                                               pace);
+  int done = 0;
+  if (product.input_count <= 2) {  // bound by memory
+    done = product.panels / 2 * 2;
+    for_each_panel<2>(product, 0, done, kPrefetchDistance, 1, [&](Strands<2>& strands) {
+      with_constant<2>(product.input_count,
+                       [&](auto count) { code_tile<Bits, count(), Packed, kLines>(product, strands, 0); });
     });
   }
+  // One tile streams just ahead of itself. Several share the fetching of the next panel.
+  const size_t lead = tiles == 1 ? kPrefetchDistance : product.matrix.panel_bytes();
+  for_each_panel<1>(product, done, product.panels - done, lead, tiles, [&](Strands<1>& strands) {
+    const bool unpack = tiles > 3;
+    if (unpack) {
+      unpack_panel<Bits>(product.matrix, strands.weights[0], scratch);
+      strands.weights[0] = scratch;
+    }
+    for_each_tile<kCodeTile>(product.input_count, [&](auto count, int first) {
+      if (unpack)
+        code_tile<Bits, count(), UnpackedSpan, ceil_div(kLines, 8)>(product, strands, first);
+      else
+        code_tile<Bits, count(), Packed, kLines>(product, strands, first);
+    });
+  });
 }
 
 inline void multiply(const Product& product, uint8_t* scratch) {

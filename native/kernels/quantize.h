@@ -147,7 +147,7 @@ void dequantize_block(const uint8_t* block, int size, int row, float* out) {
       out[start + i] = scale * (steps[group] * code - zeros[group]);
     }
   }
-  hadamard(out, size);
+  hadamard([&](int i) { return load(out + i); }, size, out);
   for (int i = 0; i < size; ++i) out[i] *= kSigns.values[i];
 }
 
@@ -183,7 +183,7 @@ inline void quantize_input_block(const float* rotated, int size, uint8_t* out) {
     reach = max(reach, max(abs(values), abs(values + exchange<1>(values))));
   }
   const float scale = max_of(reach) / kPairLimit;
-  InputTrailer trailer{};
+  auto& trailer = *reinterpret_cast<InputTrailer*>(out + size);
   // The rotation spreads a NaN or an infinity to every value. No code can hold it, so the scale does.
   trailer.scale = scale + rotated[0] * 0;
   const Floats inverse = splat(1 / scale);
@@ -198,7 +198,6 @@ inline void quantize_input_block(const float* rotated, int size, uint8_t* out) {
     trailer.negated_sums[span][0] = int16_t(first(sums));
     trailer.negated_sums[span][1] = int16_t(first(exchange<2>(sums)));
   }
-  std::memcpy(out + size, &trailer, sizeof trailer);
 }
 
 inline void prepare(const Matrix& matrix, const float* values, int first, int count, uint8_t* input) {
@@ -208,9 +207,11 @@ inline void prepare(const Matrix& matrix, const float* values, int first, int co
   }
   const int size = matrix.block();
   for (int start = 0; start < count; start += size) {
+    uint8_t* block = input + (first + start) / size * (size + sizeof(InputTrailer));
+    for (int i = 0; i <= size; i += kCacheLine) __builtin_prefetch(block + i, 1);
     alignas(kVectorBytes) float rotated[kLargestBlock];
     rotate_block(values + start, count - start, size, rotated);
-    quantize_input_block(rotated, size, input + (first + start) / size * (size + sizeof(InputTrailer)));
+    quantize_input_block(rotated, size, block);
   }
 }
 

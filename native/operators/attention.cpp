@@ -37,8 +37,9 @@ std::vector<Run> find_runs(const PagedAttention& attention) {
 void cache_tokens(Context& context, const PagedAttention& attention) {
   constexpr int kTokensPerTask = 64;
   const int width = attention.head_width, tokens = attention.qkv.rows;
-  context.pool.run(ceil_div(tokens, kTokensPerTask) * attention.kv_heads, [&](int task, int thread) {
-    const int head = task % attention.kv_heads, first = task / attention.kv_heads * kTokensPerTask;
+  const int chunks = ceil_div(tokens, kTokensPerTask);
+  context.pool.run(chunks * attention.kv_heads, [&](int task, int thread) {
+    const int head = task / chunks, first = task % chunks * kTokensPerTask;
     float* rotated = context.locals[thread].values.as<float>();
     for (int token = first; token < std::min(tokens, first + kTokensPerTask); ++token) {
       const float* key = attention.qkv[token] + (attention.heads + head) * width;
@@ -70,7 +71,7 @@ void attend_queries(Context& context, const PagedAttention& attention, const Que
                                 attention.scale * std::numbers::log2e_v<float>,
                                 queries + row * round_up(width, kLanes));
     positions[row] = attention.positions[token];
-    out[row] = attention.out[token] + column;
+    out[row] = (*attention.out)[token] + column;
   }
   context.kernels.attend({.queries = queries,
                           .positions = positions,
@@ -102,14 +103,16 @@ void attend(Context& context, const PagedAttention& attention) {
   context.reserve(&Context::Local::results,
                   kAttentionRows * (kAttentionSegment + 2 * padded) * sizeof(float));
 
+  const std::vector<Run> runs = find_runs(attention);
+  cache_tokens(context, attention);
+  if (!attention.out) return;
+
   // Tasks on one head are neighbours, so that its keys and values stay cached.
   std::vector<Queries> tasks;
-  for (const Run& run : find_runs(attention))
+  for (const Run& run : runs)
     for (int head = 0; head < attention.kv_heads; ++head)
       for (int end = run.count * group; end > 0; end -= kAttentionRows)
         tasks.push_back({run.first, head, std::max(0, end - kAttentionRows), std::min(end, kAttentionRows)});
-
-  cache_tokens(context, attention);
   context.pool.run(int(tasks.size()), [&](int task, int thread) {
     attend_queries(context, attention, tasks[task], context.locals[thread]);
   });

@@ -78,11 +78,11 @@ class Context {
   // An odd number of cache lines, so that the inputs of a tile do not compete for one cache set.
   static size_t input_stride(const Matrix& matrix) { return (matrix.input_bytes() + 63) / 64 * 64 | 64; }
 
-  // How many inputs of `matrix` to multiply in one go: as many as stay in the second-level cache.
-  static int inputs_per_pass(const Matrix& matrix) {
-    constexpr size_t kCached = 192 << 10;
-    constexpr int kWholeTiles = 12;
-    return std::max<int>(4, kCached / input_stride(matrix) / kWholeTiles) * kWholeTiles;
+  // How many of `count` inputs to multiply in one go: even shares that stay in the second-level cache.
+  static int inputs_per_pass(const Matrix& matrix, int count) {
+    constexpr size_t kCached = 256 << 10;
+    const int passes = ceil_div(count, std::max<int>(48, kCached / input_stride(matrix)));
+    return std::min(count, round_up(ceil_div(count, passes), matrix.quantized() ? 4 : 6));  // whole tiles
   }
 
   const Kernels& kernels;

@@ -40,34 +40,30 @@ void linear(Context& context, Table<const float> values, std::span<const Matrix>
   const uint8_t* const* inputs = context.prepare(matrices[0], values);
   context.reserve(&Context::Local::unpacked, matrices[0].unpacked_bytes());
 
-  // Each task takes a share of what is left: long runs of weights at first, and short ones to end together.
-  constexpr int kMostPanels = 64;
-  const int passes = ceil_div(values.rows, Context::inputs_per_pass(matrices[0]));
-  const int pass_inputs = ceil_div(values.rows, passes);
-  int panels_left = 0;
-  for (const Matrix& matrix : matrices) panels_left += matrix.panels() * ceil_div(values.rows, pass_inputs);
-  std::vector<Product> tasks;
-  for (int first = 0; first < values.rows; first += pass_inputs) {
-    float* columns = out[first];
-    for (const Matrix& matrix : matrices) {
-      for (int panel = 0; panel < matrix.panels();) {
-        const int share = std::clamp(panels_left / (2 * context.pool.threads()), 1, kMostPanels);
-        const int panels = std::min(share, matrix.panels() - panel);
-        tasks.push_back({.matrix = matrix,
-                         .first_panel = panel,
-                         .panels = panels,
-                         .inputs = inputs + first,
-                         .input_count = std::min(pass_inputs, values.rows - first),
-                         .out = columns + panel * kLanes,
-                         .out_stride = size_t(out.columns),
-                         .add_scaled = add_scaled ? &*add_scaled : nullptr});
-        panel += panels, panels_left -= panels;
-      }
-      columns += matrix.rows;
-    }
-  }
-  context.pool.run(int(tasks.size()), [&](int task, int thread) {
-    context.kernels.multiply(tasks[task], context.locals[thread].unpacked.as<uint8_t>());
+  const int pass_inputs = Context::inputs_per_pass(matrices[0], values.rows);
+  int panels = 0;
+  for (const Matrix& matrix : matrices) panels += matrix.panels();
+  const int unit = matrices[0].quantized() ? 2 : 1;  // quantised panels are read in pairs
+  const int task_panels = unit * std::clamp(panels / (8 * unit * context.pool.threads()), 1, 16);
+  int pass_tasks = 0;
+  for (const Matrix& matrix : matrices) pass_tasks += ceil_div(matrix.panels(), task_panels);
+
+  context.pool.run(pass_tasks * ceil_div(values.rows, pass_inputs), [&](int task, int thread) {
+    const int first_input = task / pass_tasks * pass_inputs;
+    const Matrix* matrix = matrices.data();
+    float* columns = out[first_input];
+    int panel = task % pass_tasks * task_panels;
+    for (; panel >= matrix->panels(); ++matrix)
+      panel -= round_up(matrix->panels(), task_panels), columns += matrix->rows;
+    context.kernels.multiply({.matrix = *matrix,
+                              .first_panel = panel,
+                              .panels = std::min(task_panels, matrix->panels() - panel),
+                              .inputs = inputs + first_input,
+                              .input_count = std::min(pass_inputs, values.rows - first_input),
+                              .out = columns + panel * kLanes,
+                              .out_stride = size_t(out.columns),
+                              .add_scaled = add_scaled ? &*add_scaled : nullptr},
+                             context.locals[thread].unpacked.as<uint8_t>());
   });
 }
 

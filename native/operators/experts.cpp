@@ -2,6 +2,7 @@
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "operators/operators.h"
 
@@ -20,7 +21,8 @@ struct Assignments {
   std::vector<float> weights;
   int largest_group = 0;
 
-  Assignments(const ExpertBank& bank, Table<const int32_t> experts, Table<const float> routing_weights) {
+  Assignments(const ExpertBank& bank, Table<const int32_t> experts, Table<const float> routing_weights,
+              int threads) {
     // Read once: the table may lie in memory that another process is writing.
     const std::vector<int32_t> chosen(experts.data, experts[experts.rows]);
     std::vector<int> next(bank.size() + 1);
@@ -34,20 +36,32 @@ struct Assignments {
     for (size_t expert = 0; expert < bank.size(); ++expert) {
       const int end = next[expert + 1], count = end - next[expert];
       if (count == 0) continue;
-      const int size = ceil_div(count, ceil_div(count, Context::inputs_per_pass(bank[expert]->gate_up)));
+      const int size = Context::inputs_per_pass(bank[expert]->gate_up, count);
       for (int first = next[expert]; first < end; first += size)
         groups.push_back({&*bank[expert], first, std::min(size, end - first)});
       largest_group = std::max(largest_group, size);
     }
-    // The largest first, so that threads finish together.
-    std::stable_sort(groups.begin(), groups.end(),
-                     [](const Group& a, const Group& b) { return a.count > b.count; });
+    deal(threads);
     tokens.resize(next.back()), weights.resize(next.back());
     for (size_t pair = 0; pair < chosen.size(); ++pair) {
       if (chosen[pair] < 0) continue;
       const int place = next[chosen[pair]]++;
       tokens[place] = int(pair / experts.columns), weights[place] = routing_weights.data[pair];
     }
+  }
+
+  const Expert* after(const Group& group) const {
+    return &group == &groups.back() ? nullptr : (&group + 1)->expert;
+  }
+
+ private:
+  // Gives each thread's run of groups a like share, and ends it with small ones that are cheap to even out.
+  void deal(int threads) {
+    if (largest_group == 1) return;
+    std::vector<Group> sorted = std::exchange(groups, {});
+    std::ranges::sort(sorted, std::greater<>(), &Group::count);
+    for (int thread = 0; thread < threads; ++thread)
+      for (size_t i = thread; i < sorted.size(); i += threads) groups.push_back(sorted[i]);
   }
 };
 
@@ -74,13 +88,15 @@ std::vector<const uint8_t*> activate(Context& context, const Assignments& assign
     const int first = task % blocks * kLargestBlock, count = std::min(kLargestBlock, inner - first);
     Context::Local& local = context.locals[thread];
     float* results = local.results.as<float>();
+    const auto* next = first + count == inner ? assignments.after(group) : nullptr;
     context.kernels.multiply({.matrix = group.expert->gate_up,
                               .first_panel = 2 * first / kLanes,
                               .panels = 2 * ceil_div(count, kLanes),
                               .inputs = &inputs[group.first],
                               .input_count = group.count,
                               .out = results,
-                              .out_stride = kResultStride},
+                              .out_stride = kResultStride,
+                              .following = next ? next->gate_up.data : nullptr},
                              local.unpacked.as<uint8_t>());
     for (int i = 0; i < group.count; ++i) {
       alignas(kVectorBytes) float activation[kLargestBlock];
@@ -95,7 +111,7 @@ std::vector<const uint8_t*> activate(Context& context, const Assignments& assign
 void combine(Context& context, const Assignments& assignments, const std::vector<const uint8_t*>& activations,
              Table<double> out) {
   const Matrix& shape = assignments.groups[0].expert->down;
-  const int task_panels = std::clamp(shape.panels() / (4 * context.pool.threads()), 1, 8);
+  const int task_panels = 2 * std::clamp(shape.panels() / (4 * context.pool.threads()), 1, 8);
   const int width = task_panels * kLanes;
   context.reserve(&Context::Local::results, assignments.largest_group * width * sizeof(float));
   context.reserve(&Context::Local::sums, size_t(out.rows) * width * sizeof(double));
@@ -110,16 +126,18 @@ void combine(Context& context, const Assignments& assignments, const std::vector
     const Table<double> sums{local.sums.as<double>(), out.rows, width};
     std::fill(sums.data, sums[sums.rows], 0.0);
     for (const auto& group : assignments.groups) {
-      const auto* next = &group == &assignments.groups.back() ? nullptr : &group + 1;
-      context.kernels.multiply({.matrix = group.expert->down,
-                                .first_panel = first_panel,
-                                .panels = panels,
-                                .inputs = &activations[group.first],
-                                .input_count = group.count,
-                                .out = results.data,
-                                .out_stride = size_t(width),
-                                .following = next ? next->expert->down.panel(first_panel) : nullptr},
-                               local.unpacked.as<uint8_t>());
+      const Expert* next = assignments.after(group);
+      context.kernels.multiply(
+          {.matrix = group.expert->down,
+           .first_panel = first_panel,
+           .panels = panels,
+           .inputs = &activations[group.first],
+           .input_count = group.count,
+           .out = results.data,
+           .out_stride = size_t(width),
+           .following = next ? next->down.panel(first_panel)
+                             : assignments.groups[0].expert->down.panel(first_panel + panels)},
+          local.unpacked.as<uint8_t>());
       for (int i = 0, pair = group.first; i < group.count; ++i, ++pair)
         context.kernels.add_fixed_point(results[i], assignments.weights[pair], count,
                                         sums[assignments.tokens[pair]]);
@@ -132,7 +150,7 @@ void combine(Context& context, const Assignments& assignments, const std::vector
 
 void mix_experts(Context& context, const ExpertBank& bank, Table<const float> values,
                  Table<const int32_t> experts, Table<const float> weights, Table<double> out) {
-  const Assignments assignments(bank, experts, weights);
+  const Assignments assignments(bank, experts, weights, context.pool.threads());
   if (assignments.groups.empty()) return std::fill(out.data, out[out.rows], 0.0);
   combine(context, assignments, activate(context, assignments, values), out);
 }

@@ -33,9 +33,9 @@ struct PagedAttention {
   size_t block_stride;
   int heads, kv_heads, head_width;
   float scale;
-  Table<float> out;  // [tokens][heads * head_width]
+  std::optional<Table<float>> out;  // [tokens][heads * head_width]
 };
-// Caches the tokens' keys and values, then attends. A sequence's tokens are consecutive and in order.
+// Caches the tokens' keys and values, then attends if there is an `out`. A sequence's tokens are in order.
 void attend(Context& context, const PagedAttention& attention);
 
 // Picks each token's best experts, and weighs them by a softmax over their logits.

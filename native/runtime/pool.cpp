@@ -20,7 +20,7 @@ void open(Word& door) {
 }  // namespace
 
 Pool::Pool(std::vector<int> cpus, Doors& doors, std::chrono::nanoseconds patience)
-    : cpus_(std::move(cpus)), doors_(doors), patience_(patience), helpers_(cpus_.size()) {
+    : cpus_(std::move(cpus)), doors_(doors), patience_(patience), lanes_(cpus_.size()) {
   if (cpus_.empty()) throw std::invalid_argument("a pool needs at least one CPU");
   std::vector<bool> taken(kMostCpus);
   for (int cpu : cpus_) {
@@ -30,18 +30,18 @@ Pool::Pool(std::vector<int> cpus, Doors& doors, std::chrono::nanoseconds patienc
   }
   for (int thread = 1; thread < threads(); ++thread) {
     door(thread) = Doors::kAsleep;
-    helpers_[thread].thread = std::thread(&Pool::help, this, thread);
+    lanes_[thread].thread = std::thread(&Pool::help, this, thread);
   }
 }
 
 Pool::~Pool() {
   if (getpid() != owner_) {  // a forked child has none of the threads
-    for (int thread = 1; thread < threads(); ++thread) new (&helpers_[thread].thread) std::thread;
+    for (int thread = 1; thread < threads(); ++thread) new (&lanes_[thread].thread) std::thread;
     return;
   }
   stopping_ = true;
   wake_helpers();
-  for (int thread = 1; thread < threads(); ++thread) helpers_[thread].thread.join();
+  for (int thread = 1; thread < threads(); ++thread) lanes_[thread].thread.join();
 }
 
 void Pool::run(int tasks, const void* body, Call call) {
@@ -49,12 +49,14 @@ void Pool::run(int tasks, const void* body, Call call) {
     if (tasks == 1) call(body, 0, 0);
     return;
   }
-  tasks_ = tasks, body_ = body, call_ = call;
+  body_ = body, call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  unclaimed_.store(tasks);
-  if (std::exchange(handover_expected_, false)) work(0);
-  wake_helpers();
-  while (work(0)) doors_.heartbeat.word.store(doors_.heartbeat.word.load() + 1, std::memory_order_relaxed);
+  auto bound = [&](int64_t thread) { return int((thread * tasks + threads() - 1) / threads()); };
+  for (int thread = threads() - 1; thread >= 0; --thread)
+    lanes_[thread].unclaimed.store({bound(thread), bound(thread + 1)});
+  const bool expected = std::exchange(handover_expected_, false);
+  if (!expected) wake_helpers();
+  work(0, expected);
   for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) {
     if (spins < kSpinsBeforeYielding && patience_.count() > 0)
       relax();
@@ -63,13 +65,31 @@ void Pool::run(int tasks, const void* body, Call call) {
   }
 }
 
-bool Pool::work(int thread) {
-  if (unclaimed_.load(std::memory_order_relaxed) <= 0) return false;
-  const int left = unclaimed_.fetch_sub(1, std::memory_order_acquire);
-  if (left <= 0) return false;
-  call_(body_, tasks_ - left, thread);
-  unfinished_.fetch_sub(1, std::memory_order_release);
-  return true;
+bool Pool::Lane::has_work() const {
+  const Range range = unclaimed.load();
+  return range.begin < range.end;
+}
+
+int Pool::Lane::claim(bool first) {
+  for (Range range = unclaimed.load(); range.begin < range.end;) {
+    const Range rest = first ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
+    if (unclaimed.compare_exchange_weak(range, rest)) return first ? range.begin : rest.end;
+  }
+  return -1;
+}
+
+void Pool::work(int thread, bool wake_after_first) {
+  int done = 0;
+  for (int step = 0; step < threads(); ++step) {
+    Lane& lane = lanes_[(thread + step) % threads()];
+    for (int task; (task = lane.claim(step == 0)) >= 0; ++done) {
+      call_(body_, task, thread);
+      if (thread == 0)
+        doors_.heartbeat.word.store(doors_.heartbeat.word.load() + 1, std::memory_order_relaxed);
+      if (std::exchange(wake_after_first, false)) wake_helpers();
+    }
+  }
+  if (done) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
 void Pool::wake_helpers() {
@@ -83,10 +103,10 @@ void Pool::hand_over(std::span<Doors* const> peers) {
     for (Doors* peer : peers)
       if (Word& word = peer->helpers[cpus_[thread]].word; !twin && word.load() != Doors::kAbsent)
         twin = &word;
-    helpers_[thread].twin.store(twin);
+    lanes_[thread].twin.store(twin);
     if (door(thread).exchange(Doors::kAsleep) == Doors::kAwake) continue;
     // The helper had gone to sleep already.
-    if ((twin = helpers_[thread].twin.exchange(nullptr))) open(*twin);
+    if ((twin = lanes_[thread].twin.exchange(nullptr))) open(*twin);
   }
 }
 
@@ -101,7 +121,8 @@ void Pool::help(int thread) {
   while (!stopping_) {
     auto give_up = Clock::time_point::min();
     for (int spins = 1; state.load() == Doors::kAwake && !stopping_; ++spins) {
-      if (work(thread)) {
+      if (lanes_[thread].has_work()) {
+        work(thread);
         give_up = Clock::time_point::min();
       } else if (spins % kSpinsBetweenChecks != 0) {
         relax();
@@ -109,10 +130,10 @@ void Pool::help(int thread) {
         give_up = Clock::now() + patience_;
       } else if (Clock::now() >= give_up) {
         state.store(Doors::kAsleep);
-        if (unclaimed_.load() > 0) state.store(Doors::kAwake);  // posted while we still looked awake
+        if (lanes_[thread].has_work()) state.store(Doors::kAwake);  // posted while we still looked awake
       }
     }
-    if (Word* twin = helpers_[thread].twin.exchange(nullptr)) open(*twin);
+    if (Word* twin = lanes_[thread].twin.exchange(nullptr)) open(*twin);
     if (!stopping_) futex_wait(state, Doors::kAsleep);
   }
 }

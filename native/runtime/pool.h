@@ -23,8 +23,9 @@ struct Doors {
   Door helpers[kMostCpus];  // by CPU: the State of the helper pinned there
 };
 
-// The caller of `run` is thread 0, and should be pinned to cpus[0]. Tasks are claimed one at a time, and
-// a job never waits for a helper that has claimed none, so a late or sleeping helper costs only speed.
+// The caller of `run` is thread 0, and should be pinned to cpus[0]. Each thread works through its own run of
+// a job's tasks, then takes from the ends of the others'. A job never waits for a helper that has taken no
+// task, so a late or sleeping helper costs only speed.
 class Pool {
  public:
   // An idle helper spins for `patience` before it sleeps.
@@ -49,13 +50,20 @@ class Pool {
 
  private:
   using Call = void (*)(const void* body, int task, int thread);
-  struct alignas(64) Helper {
+  struct alignas(8) Range {
+    int begin, end;
+  };
+  struct alignas(64) Lane {
+    std::atomic<Range> unclaimed{};
     std::atomic<Word*> twin{nullptr};  // the door to open before sleeping
-    std::thread thread;
+    std::thread thread;                // none for thread 0
+
+    bool has_work() const;
+    int claim(bool first);  // returns -1 if nothing is left
   };
 
   void run(int tasks, const void* body, Call call);
-  bool work(int thread);
+  void work(int thread, bool wake_after_first = false);
   void help(int thread);
   void wake_helpers();
   Word& door(int thread) const { return doors_.helpers[cpus_[thread]].word; }
@@ -64,14 +72,12 @@ class Pool {
   const std::vector<int> cpus_;
   Doors& doors_;
   const std::chrono::nanoseconds patience_;
-  std::vector<Helper> helpers_;  // by thread; the first is unused
+  std::vector<Lane> lanes_;  // by thread
   std::atomic<bool> stopping_{false};
   bool handover_expected_ = false;
 
   // The job. Its plain fields are read only by a thread that holds one of its tasks.
-  alignas(64) std::atomic<int> unclaimed_{0};
-  std::atomic<int> unfinished_{0};
-  int tasks_ = 0;
+  alignas(64) std::atomic<int> unfinished_{0};
   const void* body_ = nullptr;
   Call call_ = nullptr;
 };

@@ -10,6 +10,7 @@ namespace expertmesh {
 // lane, so this is what lets the tiers agree bit for bit.
 constexpr int kLanes = 16;
 constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kCacheLine = 64;
 
 struct Half {
   uint16_t bits;

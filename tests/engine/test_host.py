@@ -116,6 +116,7 @@ def test_the_pool_takes_memory_a_slab_at_a_time_and_only_while_there_is_some(spe
     assert committed() == 0
     cache.allocate(1)
     assert committed() == worker.SLAB_BYTES
+    assert not cache.prepare()
     monkeypatch.setattr(worker, "available_memory", lambda: worker.HEADROOM_BYTES)
     assert len(cache.allocate(10**5)) == worker.SLAB_BYTES // KvLayout(spec).block_bytes - 1
 
@@ -138,3 +139,8 @@ def test_an_even_placement_holds_each_expert_once(spec, workers):
     for layer in spec.routed_layers:
         assert sorted(expert for one in held for expert in one[layer]) == list(range(7))
         assert max(len(one[layer]) for one in held) == -(-7 // workers)
+
+
+def test_an_idle_pool_commits_a_bounded_reserve(spec):
+    cache = worker.KvCacheWorker(KvLayout(spec), capacity=10**6)
+    assert len(list(iter(cache.prepare, False))) == worker.RESERVE_BYTES // worker.SLAB_BYTES

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from expertmesh.attention.layers import Positions, SelfAttention, Workspace, feed_forward
+from expertmesh.attention.layers import FeedForward, Positions, SelfAttention, Workspace, feed_forward
 from expertmesh.core.batch import Batch
 from expertmesh.core.config import EngineConfig
 from expertmesh.core.kv_layout import KvLayout, blocks_for
@@ -30,7 +30,6 @@ class Forward:
         layout = KvLayout(spec)
         cache = pool.array(np.uint16, (kv_blocks, layout.block_elements))
         self._embedding = ops.matrix(model.matrix("embedding"))
-        self._frequencies = ops.constant(np.array(spec.position.frequencies, np.float32))
         self._layers = [
             (
                 SelfAttention(model, layer, ops, workspace, ops.constant(cache[:, part])),
@@ -38,55 +37,54 @@ class Forward:
             )
             for layer, part in enumerate(layout.layers)
         ]
-        self._tokens, self._positions, self._table_starts, self._wanted = (
-            ops.empty((config.step_tokens,), np.int32) for _ in range(4)
-        )
         longest_table = min(kv_blocks, blocks_for(spec.context))
         self._tables = ops.empty((config.max_sequences * longest_table,), np.int32)
-        self._rotation = workspace.get("rotation", 2 * len(spec.position.frequencies))
+        frequencies = ops.constant(np.array(spec.position.frequencies, np.float32))
+        self._all_at = Positions(ops, config.step_tokens, frequencies, self._tables)
+        self._wanted_at = Positions(ops, config.step_tokens, frequencies, self._tables)
+        self._tokens = ops.empty((config.step_tokens,), np.int32)
+        self._wanted = ops.empty((config.step_tokens,), np.int32)
         self._hidden = workspace.get("hidden", spec.width)
-        self._wanted_attended = workspace.get("wanted_attended", self._layers[-1][0].width)
-        self._result = workspace.get("result", spec.width)
+        self._wanted_hidden = workspace.get("wanted_hidden", spec.width)
         self._graphs: dict[int, Callable[[], None]] = {}
 
     def __call__(self, batch: Batch) -> Buffer:  # [wanted, width], until the next call
-        ops = self._ops
+        ops, tokens = self._ops, len(batch.tokens)
         ops.upload(batch.tokens, self._tokens)
-        ops.upload(batch.positions, self._positions)
-        ops.upload(batch.table_starts, self._table_starts)
         ops.upload(batch.tables, self._tables)
-        ops.upload(batch.wanted, self._wanted)
-        tokens, wanted = len(batch.tokens), len(batch.wanted)
-        if tokens == wanted <= MOST_RECORDED_TOKENS:
-            if tokens not in self._graphs:
-                self._graphs[tokens] = ops.record(lambda: self._run(tokens, wanted))
-            self._graphs[tokens]()
+        self._all_at.upload(batch.positions, batch.table_starts)
+        if len(batch.wanted) < tokens:
+            return self._run_for_some(batch)
+        if tokens > MOST_RECORDED_TOKENS:
+            self._run(tokens, self._layers)
         else:
-            self._run(tokens, wanted)
-        return self._result[:wanted]
+            if tokens not in self._graphs:
+                self._graphs[tokens] = ops.record(lambda: self._run(tokens, self._layers))
+            self._graphs[tokens]()
+        return self._hidden[:tokens]
 
-    def _run(self, tokens: int, wanted: int) -> None:
-        ops = self._ops
-        at = Positions(
-            self._positions[:tokens], self._rotation[:tokens], self._table_starts[:tokens], self._tables
-        )
+    def _run(self, tokens: int, layers: list[tuple[SelfAttention, FeedForward]]) -> None:
         hidden = self._hidden[:tokens]  # [tokens, width]
-        ops.embed(self._embedding, self._tokens[:tokens], self._spec.embedding_scale, hidden)
-        ops.rotary(at.positions, self._frequencies, at.rotation)
-        for attention, feed in self._layers[:-1]:
-            attention.add(attention.attend(hidden, at), hidden)
+        self._ops.embed(self._embedding, self._tokens[:tokens], self._spec.embedding_scale, hidden)
+        self._all_at.rotate(tokens)
+        for attention, feed in layers:
+            attention.add(hidden, self._all_at)
             feed.add(hidden)
 
-        # Once the last layer has cached its keys and values, only the wanted tokens matter.
-        attention, feed = self._layers[-1]
-        attended = attention.attend(hidden, at)
-        if wanted:
-            rows, result, wanted_attended = (
-                self._wanted[:wanted],
-                self._result[:wanted],
-                self._wanted_attended[:wanted],
+    def _run_for_some(self, batch: Batch) -> Buffer:
+        """Of a token whose logits are not wanted, the last layer needs only the key and the value."""
+        tokens, rows = len(batch.tokens), batch.wanted
+        *earlier, (attention, feed) = self._layers
+        self._run(tokens, earlier)
+        attention.cache(self._hidden[:tokens], self._all_at)
+        hidden = self._wanted_hidden[: len(rows)]
+        if rows:
+            self._ops.upload(rows, self._wanted)
+            self._ops.take_rows(self._hidden[:tokens], self._wanted[: len(rows)], hidden)
+            self._wanted_at.upload(
+                [batch.positions[row] for row in rows], [batch.table_starts[row] for row in rows]
             )
-            ops.take_rows(hidden, rows, result)
-            ops.take_rows(attended, rows, wanted_attended)
-            attention.add(wanted_attended, result)
-            feed.add(result)
+            self._wanted_at.rotate(len(rows))
+            attention.add(hidden, self._wanted_at)
+            feed.add(hidden)
+        return hidden

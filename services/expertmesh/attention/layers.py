@@ -1,6 +1,5 @@
 """The two halves of a layer. Each adds its result to the residual stream in place."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -26,14 +25,23 @@ class Workspace:
         return self._buffers[name, width]
 
 
-@dataclass(frozen=True)
 class Positions:
-    """Where a step's tokens are in their sequences and in the cache."""
+    """Where some of a step's tokens are, in their sequences and in the cache."""
 
-    positions: Buffer  # [tokens]
-    rotation: Buffer  # [tokens, head_width]
-    table_starts: Buffer  # [tokens]
-    tables: Buffer
+    def __init__(self, ops: Ops, capacity: int, frequencies: Buffer, tables: Buffer) -> None:
+        self._ops = ops
+        self._frequencies = frequencies
+        self.positions = ops.empty((capacity,), np.int32)
+        self.table_starts = ops.empty((capacity,), np.int32)
+        self.rotation = ops.empty((capacity, 2 * len(frequencies)))
+        self.tables = tables
+
+    def upload(self, positions: list[int], table_starts: list[int]) -> None:
+        self._ops.upload(positions, self.positions)
+        self._ops.upload(table_starts, self.table_starts)
+
+    def rotate(self, tokens: int) -> None:
+        self._ops.rotary(self.positions[:tokens], self._frequencies, self.rotation[:tokens])
 
 
 class Norm:
@@ -59,29 +67,23 @@ class SelfAttention:
         self._projections = [ops.matrix(model.matrix(role, layer)) for role in ("query", "key", "value")]
         self._output = ops.matrix(model.matrix("output", layer))
         self._qkv = workspace.get("qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_width)
-        self.width = spec.heads * spec.head_width
-        self._attended = workspace.get("attended", self.width)
+        self._attended = workspace.get("attended", spec.heads * spec.head_width)
 
-    def attend(self, hidden: Buffer, at: Positions) -> Buffer:  # [tokens, heads * head_width]
-        spec = self._spec
-        qkv, attended = self._qkv[: len(hidden)], self._attended[: len(hidden)]
-        self._ops.linear(self._norm(hidden), self._projections, qkv)
-        self._ops.attend(
-            qkv,
-            at.rotation,
-            at.positions,
-            at.table_starts,
-            at.tables,
-            self._cache,
-            spec.heads,
-            spec.kv_heads,
-            spec.scale,
-            attended,
-        )
-        return attended
-
-    def add(self, attended: Buffer, hidden: Buffer) -> None:
+    def add(self, hidden: Buffer, at: Positions) -> None:
+        attended = self._attended[: len(hidden)]
+        self._attend(hidden, at, attended)
         self._ops.linear(attended, [self._output], hidden, self._residual_scale)
+
+    def cache(self, hidden: Buffer, at: Positions) -> None:
+        """Stores the tokens' keys and values, and nothing more."""
+        self._attend(hidden, at, None)
+
+    def _attend(self, hidden: Buffer, at: Positions, out: Buffer | None) -> None:
+        spec, tokens = self._spec, len(hidden)
+        qkv = self._qkv[:tokens]
+        self._ops.linear(self._norm(hidden), self._projections, qkv)
+        place = (at.rotation[:tokens], at.positions[:tokens], at.table_starts[:tokens], at.tables)
+        self._ops.attend(qkv, *place, self._cache, spec.heads, spec.kv_heads, spec.scale, out)
 
 
 class FeedForward(Protocol):

@@ -70,9 +70,9 @@ class Ops(Protocol):
         heads: int,
         kv_heads: int,
         scale: float,
-        out: Buffer,
+        out: Buffer | None,
     ) -> None:
-        """Rotates queries and keys, caches keys and values, and attends causally over the cache."""
+        """Rotates queries and keys, caches keys and values, and, given `out`, attends causally."""
 
     def route(self, logits: Buffer, experts: Buffer, weights: Buffer) -> None:
         """Writes each token's best experts, and the softmax of their logits."""

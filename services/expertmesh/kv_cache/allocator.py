@@ -30,9 +30,15 @@ class BlockAllocator:
             blocks.append(block)
         return blocks
 
+    def grow_towards(self, free: int) -> bool:
+        """Adds one slab if fewer blocks than that are free. Returns whether it did."""
+        slab = self._grow() if len(self._free) < free else range(0)
+        self._free.extend(reversed(slab))
+        return bool(slab)
+
     def allocate(self, count: int) -> list[int]:
-        while len(self._free) < count and (slab := self._grow()):
-            self._free.extend(reversed(slab))
+        while self.grow_towards(count):
+            pass
         while len(self._free) < count and self._idle:
             block, _ = self._idle.popitem(last=False)
             del self._by_hash[self._hashes.pop(block)]

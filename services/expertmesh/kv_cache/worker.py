@@ -6,6 +6,7 @@ from expertmesh.core.segment import Segment
 from expertmesh.kv_cache.allocator import BlockAllocator
 
 SLAB_BYTES = 8 * 2**20
+RESERVE_BYTES = 64 * 2**20
 HEADROOM_BYTES = 64 * 2**20
 
 
@@ -16,6 +17,10 @@ class KvCacheWorker(BlockAllocator):
         self._block_bytes = layout.block_bytes
         self._capacity = capacity
         self._committed = 0
+
+    def prepare(self) -> bool:
+        """While no request runs, commits a slab that the next would wait for. Returns whether it did."""
+        return not self.in_use and self.grow_towards(RESERVE_BYTES // self._block_bytes)
 
     def _commit_slab(self) -> range:
         blocks = min(max(1, SLAB_BYTES // self._block_bytes), self._capacity - self._committed)

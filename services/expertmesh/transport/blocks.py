@@ -1,5 +1,6 @@
 """The KV cache over a socket. A client maps the pool once, and from then on asks only for blocks."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -60,8 +61,12 @@ class RemoteBlockStore:
 class BlockStoreServer:
     """Serves the one attention worker that the cache belongs to."""
 
-    def __init__(self, store: BlockStore, pool: Segment, address: Path) -> None:
+    def __init__(
+        self, store: BlockStore, pool: Segment, address: Path, when_idle: Callable[[], bool]
+    ) -> None:
+        """`when_idle` does a little spare work, and returns whether there may be more."""
         self._store = store
+        self._when_idle = when_idle
         self._pool = pool
         self._socket = listen(address)
 
@@ -69,6 +74,8 @@ class BlockStoreServer:
         wire = Wire(self._socket.accept()[0], "attention")
         wire.send_segment(self._pool)
         while True:
+            while not wire.has_message() and self._when_idle():
+                pass
             match wire.receive(_calls):
                 case Match(hashes):
                     wire.send(self._store.match(hashes))
