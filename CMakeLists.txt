@@ -10,16 +10,17 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 include_directories(native)
 find_package(Threads REQUIRED)
 
+add_library(runtime STATIC native/runtime/mailbox.cpp native/runtime/pool.cpp)
+target_link_libraries(runtime PUBLIC Threads::Threads)
+
 add_library(engine STATIC
   native/operators/attention.cpp
   native/operators/dense.cpp
   native/operators/experts.cpp
   native/operators/routing.cpp
   native/operators/sampling.cpp
-  native/runtime/mailbox.cpp
-  native/runtime/pool.cpp
   native/runtime/tiers.cpp)
-target_link_libraries(engine PUBLIC Threads::Threads)
+target_link_libraries(engine PUBLIC runtime)
 
 # Compiles the kernels over native/simd/<name>.h, with the remaining arguments as compiler flags.
 function(add_tier name)
@@ -30,9 +31,20 @@ function(add_tier name)
   target_sources(engine PRIVATE $<TARGET_OBJECTS:tier_${name}>)
 endfunction()
 
-add_tier(portable -O2)
+add_tier(portable $<$<CONFIG:Release>:-O2>)  # -O3 takes minutes over it
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_tier(avx2 -mavx2 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_tier(neon)
+endif()
+
+option(EXPERTMESH_NATIVE_TESTS "Build the tests in tests/native, and not the Python module" OFF)
+if(EXPERTMESH_NATIVE_TESTS)
+  add_executable(operators_test tests/native/operators_test.cpp)
+  target_link_libraries(operators_test PRIVATE engine)
+  add_executable(runtime_test tests/native/runtime_test.cpp)
+  target_link_libraries(runtime_test PRIVATE runtime)
+  return()
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -9,12 +9,17 @@ extern const Kernels kKernels;
 namespace avx2 {
 extern const Kernels kKernels;
 }
+namespace neon {
+extern const Kernels kKernels;
+}
 
 std::vector<const Kernels*> supported_tiers() {
   std::vector<const Kernels*> tiers;
 #if defined(__x86_64__)
   // Every CPU with AVX2 and FMA has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) tiers.push_back(&avx2::kKernels);
+#elif defined(__aarch64__)
+  tiers.push_back(&neon::kKernels);
 #endif
   tiers.push_back(&portable::kKernels);
   return tiers;

@@ -1,0 +1,159 @@
+// Runs every operator on seeded odd shapes, in arrays of exactly the promised size, and checks that each
+// tier on several threads equals the portable tier on one. It is built for sanitizers and for emulators.
+#include "operators/operators.h"
+
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "check.h"
+#include "runtime/tiers.h"
+
+using namespace expertmesh;
+
+namespace {
+
+// One seeded pass through the operators. Everything that they write ends up in `results`.
+class Trial {
+ public:
+  Trial(Context& context, int seed) : context_(context), random_(seed), format_(Format(seed % 7)) {}
+
+  std::vector<uint8_t> run() {
+    dense();
+    experts();
+    attention();
+    sampling();
+    return results_;
+  }
+
+ private:
+  int between(int low, int high) { return low + int(random_() % (high - low + 1)); }
+
+  std::vector<float> floats(size_t count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = float(between(-4096, 4096)) / 2048;
+    return values;
+  }
+
+  template <class Element>
+  void keep(const std::vector<Element>& values) {
+    if constexpr (std::is_floating_point_v<Element>)
+      for (Element value : values) CHECK(std::isfinite(value));
+    const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
+    results_.insert(results_.end(), bytes, bytes + values.size() * sizeof(Element));
+  }
+
+  Matrix matrix(int rows, int columns) {
+    Matrix matrix{nullptr, format_, rows, columns};
+    std::vector<uint8_t>& bytes = matrices_.emplace_back(matrix.bytes());
+    matrix.data = bytes.data();
+    if (matrix.quantized()) {
+      quantize(context_, matrix, floats(size_t(rows) * columns).data(), bytes.data());
+      keep(bytes);
+    } else {
+      for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = random_() & (i % 2 ? 0xbf : 0xff);  // below 2
+    }
+    return matrix;
+  }
+
+  void dense() {
+    const int tokens = between(1, 30), width = between(1, 520);
+    const Matrix matrices[] = {matrix(between(1, 70), width), matrix(between(1, 70), width)};
+    const int rows = matrices[0].rows + matrices[1].rows;
+    std::vector<int32_t> ids(tokens);
+    for (int32_t& id : ids) id = between(0, matrices[0].rows - 1);
+    std::vector<float> hidden(tokens * width), normed(tokens * width), out = floats(tokens * rows);
+    embed(context_, matrices[0], ids.data(), 3, {hidden.data(), tokens, width});
+    rms_norm(context_, {hidden.data(), tokens, width}, floats(width).data(), 1e-5f,
+             {normed.data(), tokens, width});
+    for (int count : {tokens, 1})
+      linear(context_, {normed.data(), count, width}, matrices, 0.5f, {out.data(), count, rows});
+    keep(out);
+  }
+
+  void experts() {
+    const int tokens = between(1, 25), width = between(1, 140), inner = between(1, 300);
+    const int count = between(1, 4), chosen = between(1, count);
+    ExpertBank bank;
+    for (int i = 0; i < count; ++i)
+      bank.push_back(Expert{matrix(2 * round_up(inner, kLanes), width), matrix(width, inner)});
+    std::vector<int32_t> ids(tokens * chosen);
+    std::vector<float> weights(tokens * chosen), hidden = floats(tokens * width);
+    std::vector<double> partial(tokens * width);
+    route(context_, {floats(tokens * count).data(), tokens, count}, {ids.data(), tokens, chosen},
+          {weights.data(), tokens, chosen});
+    mix_experts(context_, bank, {hidden.data(), tokens, width}, {ids.data(), tokens, chosen},
+                {weights.data(), tokens, chosen}, {partial.data(), tokens, width});
+    const Table<const double> sums{partial.data(), tokens, width}, partials[] = {sums, sums};
+    add_partials(context_, partials, 0.5f, {hidden.data(), tokens, width});
+    keep(hidden);
+  }
+
+  void attention() {
+    const int tokens = between(1, 300), width = 2 * between(1, 20), kv_heads = between(1, 2),
+              heads = kv_heads * between(1, 3);
+    const int blocks = ceil_div(tokens, kBlockPositions), columns = (heads + 2 * kv_heads) * width;
+    const size_t stride = kv_heads * cached_head_size(width);
+    std::vector<int32_t> positions(tokens), starts(tokens), table(blocks);
+    std::iota(positions.begin(), positions.end(), 0);
+    std::iota(table.rbegin(), table.rend(), 0);
+    std::vector<Half> cache(blocks * stride);
+    std::vector<float> qkv = floats(tokens * columns), rotation(tokens * width), out(tokens * heads * width);
+    rotary(context_, positions.data(), floats(width / 2).data(), {rotation.data(), tokens, width});
+    attend(context_, {{qkv.data(), tokens, columns},
+                      {rotation.data(), tokens, width},
+                      positions.data(),
+                      starts.data(),
+                      table,
+                      cache.data(),
+                      blocks,
+                      stride,
+                      heads,
+                      kv_heads,
+                      width,
+                      0.4f,
+                      Table<float>{out.data(), tokens, heads * width}});
+    keep(cache), keep(out);
+  }
+
+  void sampling() {
+    const int rows = between(1, 6), vocabulary = between(1, 200);
+    std::vector<Draw> draws;
+    for (int row = 0; row < rows; ++row)
+      draws.push_back({between(0, 3) / 2.0f, between(0, 1) * between(1, 250), between(0, 4) / 4.0f,
+                       between(1, 99) / 100.0, -1, between(-1, 20)});
+    for (const Sample& drawn :
+         sample(context_, {floats(rows * vocabulary).data(), rows, vocabulary}, draws)) {
+      CHECK(drawn.token >= 0 && drawn.token < vocabulary);
+      keep(std::vector{float(drawn.token), drawn.logprob}), keep(drawn.alternatives);
+    }
+  }
+
+  Context& context_;
+  std::mt19937 random_;
+  const Format format_;
+  std::deque<std::vector<uint8_t>> matrices_;
+  std::vector<uint8_t> results_;
+};
+
+std::vector<uint8_t> run_trial(const Kernels& kernels, Pool& pool, int seed) {
+  Context context(kernels, pool);  // new, so that its scratch is no larger than this trial asks for
+  return Trial(context, seed).run();
+}
+
+}  // namespace
+
+// The arguments name tiers that must be among those tested.
+int main(int count, char** arguments) {
+  for (int i = 1; i < count; ++i) tier_named(arguments[i]);
+  static Doors doors[2];
+  Pool alone({0}, doors[0], {}), several({0, 1, 2}, doors[1], {});
+  constexpr int kSeeds = 42;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    const auto expected = run_trial(tier_named("portable"), alone, seed);
+    for (const Kernels* tier : supported_tiers()) CHECK(run_trial(*tier, several, seed) == expected);
+  }
+  for (const Kernels* tier : supported_tiers()) std::printf("%s agrees on %d seeds\n", tier->name, kSeeds);
+}
