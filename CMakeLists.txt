@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.20)
 project(expertmesh LANGUAGES CXX)
 
+option(EXPERTMESH_NATIVE_TESTS "Build the tests in tests/native, and not the Python module" OFF)
+option(EXPERTMESH_EMULATE_AVX512 "Build that tier over SIMDe, to test it on a CPU without it" OFF)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -33,12 +36,18 @@ endfunction()
 
 add_tier(portable $<$<CONFIG:Release>:-O2>)  # -O3 takes minutes over it
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_tier(avx2 -mavx2 -mfma -mf16c)
+  set(AVX2 -mavx2 -mfma -mf16c)
+  add_tier(avx2 ${AVX2})
+  if(EXPERTMESH_EMULATE_AVX512)
+    add_compile_definitions(EXPERTMESH_EMULATE_AVX512)
+    add_tier(avx512 ${AVX2} -w -include ${PROJECT_SOURCE_DIR}/tests/native/emulated_avx512.h)
+  else()
+    add_tier(avx512 ${AVX2} -mavx512f -mavx512bw)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_tier(neon)
 endif()
 
-option(EXPERTMESH_NATIVE_TESTS "Build the tests in tests/native, and not the Python module" OFF)
 if(EXPERTMESH_NATIVE_TESTS)
   add_executable(operators_test tests/native/operators_test.cpp)
   target_link_libraries(operators_test PRIVATE engine)

@@ -15,7 +15,7 @@ NATIVE_TEST = PATH="$$PWD/$(BIN):$$PATH" sh -c 'cmake -S . -B build/$(1) -G Ninj
 	-DEXPERTMESH_NATIVE_TESTS=ON -DCMAKE_CXX_FLAGS="$(3)" $(4) && cmake --build build/$(1) --target $(2)'
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 
-.PHONY: run test test-real test-sanitizers test-arm lint format protos install
+.PHONY: run test test-real test-sanitizers test-arm test-avx512 lint format protos install
 
 run: install
 	$(BIN)/expertmesh serve $(MODEL) $(ARGS)
@@ -37,6 +37,11 @@ test-sanitizers: .venv/tools
 test-arm: .venv/tools
 	$(call NATIVE_TEST,arm,operators_test,-static,$(ARM) -DCMAKE_BUILD_TYPE=Release)
 	qemu-aarch64 build/arm/operators_test neon
+
+# Needs SIMDe's headers.
+test-avx512: .venv/tools
+	$(call NATIVE_TEST,avx512,operators_test,-O1,-DEXPERTMESH_EMULATE_AVX512=ON)
+	build/avx512/operators_test
 
 lint: install
 	$(BIN)/ruff check

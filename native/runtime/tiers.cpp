@@ -9,6 +9,9 @@ extern const Kernels kKernels;
 namespace avx2 {
 extern const Kernels kKernels;
 }
+namespace avx512 {
+extern const Kernels kKernels;
+}
 namespace neon {
 extern const Kernels kKernels;
 }
@@ -16,6 +19,8 @@ extern const Kernels kKernels;
 std::vector<const Kernels*> supported_tiers() {
   std::vector<const Kernels*> tiers;
 #if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
+    tiers.push_back(&avx512::kKernels);
   // Every CPU with AVX2 and FMA has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) tiers.push_back(&avx2::kKernels);
 #elif defined(__aarch64__)

@@ -13,6 +13,10 @@
 
 using namespace expertmesh;
 
+namespace expertmesh::avx512 {
+extern const Kernels kKernels;
+}
+
 namespace {
 
 // One seeded pass through the operators. Everything that they write ends up in `results`.
@@ -148,12 +152,16 @@ std::vector<uint8_t> run_trial(const Kernels& kernels, Pool& pool, int seed) {
 // The arguments name tiers that must be among those tested.
 int main(int count, char** arguments) {
   for (int i = 1; i < count; ++i) tier_named(arguments[i]);
+  std::vector<const Kernels*> tiers = supported_tiers();
+#ifdef EXPERTMESH_EMULATE_AVX512
+  tiers = {&avx512::kKernels};
+#endif
   static Doors doors[2];
   Pool alone({0}, doors[0], {}), several({0, 1, 2}, doors[1], {});
   constexpr int kSeeds = 42;
   for (int seed = 0; seed < kSeeds; ++seed) {
     const auto expected = run_trial(tier_named("portable"), alone, seed);
-    for (const Kernels* tier : supported_tiers()) CHECK(run_trial(*tier, several, seed) == expected);
+    for (const Kernels* tier : tiers) CHECK(run_trial(*tier, several, seed) == expected);
   }
-  for (const Kernels* tier : supported_tiers()) std::printf("%s agrees on %d seeds\n", tier->name, kSeeds);
+  for (const Kernels* tier : tiers) std::printf("%s agrees on %d seeds\n", tier->name, kSeeds);
 }
