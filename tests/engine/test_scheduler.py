@@ -102,6 +102,14 @@ def test_a_long_prompt_comes_in_small_chunks_while_others_decode():
     assert [len(batch.tokens) for batch in toy.batches] == [1, 51, 51, 51, 300, 250]
 
 
+def test_shared_chunks_shrink_as_the_prompt_gets_long():
+    toy = Toy(blocks=200, shared_prefill_chunk=512)
+    toy.engine.add(Request(0, [1], max_tokens=50))
+    toy.step()
+    toy.run(Request(1, [2] * 4300, max_tokens=1))
+    assert [len(batch.tokens) - 1 for batch in toy.batches[1:15]] == [512] * 4 + [256] * 8 + [171, 33]
+
+
 def test_a_prefix_is_shared_only_under_the_same_salt():
     toy = Toy(blocks=20)
     for id, salt in enumerate([b"a", b"b", b"a"]):

@@ -4,6 +4,7 @@ Requests are served oldest first. One that needs a block when none is left takes
 youngest, which keeps the rest of its cache and recomputes only what it lost.
 """
 
+import math
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from expertmesh.core.config import EngineConfig
 from expertmesh.core.kv_layout import BLOCK_POSITIONS, blocks_for
 from expertmesh.core.messages import Request
 from expertmesh.core.protocols import BlockStore
+
+POSITIONS_PER_COST = 2048  # attending over this many costs about as much as the rest of a token
 
 
 class Chunk(NamedTuple):
@@ -43,22 +46,23 @@ class Scheduler:
             request, sequence = self.waiting.popitem(last=False)
             self.running[request] = sequence
         running = list(self.running.values())
-        budget = config.prefill_chunk
-        if any(sequence.pending == 1 and sequence.computed for sequence in running):
-            budget = min(budget, config.shared_prefill_chunk)
+        shared = any(sequence.pending == 1 and sequence.computed for sequence in running)
+        budget = min(config.prefill_chunk, config.shared_prefill_chunk) if shared else config.prefill_chunk
 
         chunks = []
         for rank, sequence in enumerate(running):
             if sequence.pending > 1 and budget:
                 self._reuse_prefix(sequence)
+            # Late in a long prompt a token takes longer, so fewer of them fit between the others' tokens.
+            cost = 1 + sequence.computed // POSITIONS_PER_COST if shared else 1
             decoding = sequence.pending == 1
-            end = sequence.computed + (1 if decoding else min(sequence.pending, budget))
+            end = sequence.computed + (1 if decoding else min(sequence.pending, math.ceil(budget / cost)))
             if end > len(sequence.blocks) * BLOCK_POSITIONS:
                 self._extend(sequence, blocks_for(end), younger=running[rank + 1 :])
             reached = min(end, len(sequence.blocks) * BLOCK_POSITIONS)
             if reached > sequence.computed:
                 chunks.append(Chunk(sequence, sequence.computed, reached))
-                budget -= 0 if decoding else reached - sequence.computed
+                budget -= 0 if decoding else min(budget, cost * (reached - sequence.computed))
             if reached < end:
                 break  # the younger ones have given up every block
         return chunks
