@@ -161,7 +161,7 @@ void unpack_panel(const Matrix& matrix, const uint8_t* panel, uint8_t* out) {
   }
 }
 
-// Calls tile(count, first) over `total` inputs, in tiles of at most Most and of nearly equal size.
+// Calls tile(count, first) over `total` inputs, in tiles of Most. The last two share what is left.
 template <int Most, class Tile>
 EXPERTMESH_INLINE void for_each_tile(int total, Tile tile) {
   for (int first = 0, tiles = ceil_div(total, Most); tiles > 0; --tiles) {
@@ -172,7 +172,7 @@ EXPERTMESH_INLINE void for_each_tile(int total, Tile tile) {
   }
 }
 
-// Splits the first panels of a product evenly into Runs, and calls body(strands) for each step along them.
+// Splits `count` panels of a product evenly into Runs, and calls body(strands) for each step along them.
 // The cursors start `lead` bytes ahead, and are paced to get through a panel in `tiles` tiles.
 template <int Runs, class Body>
 EXPERTMESH_INLINE void for_each_panel(const Product& product, int first, int count, size_t lead, int tiles,

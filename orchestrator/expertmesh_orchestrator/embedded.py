@@ -24,6 +24,7 @@ OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts; no tensor g
 # Waits for our line or our death. Most of Ray dies with us, but its agents go on trying to report that for
 # a minute, so this ends whatever is still writing to this deployment's logs.
 JANITOR = """
+trap "" TERM
 read -r _
 for _ in 1 2 3 4 5; do
   pids=$(find /proc/[0-9]*/fd -lname "$0/session_*/logs/*" -perm -u=w 2>&- | cut -d/ -f3 | grep -vx $PPID)
