@@ -3,8 +3,17 @@
 from expertmesh.core.config import Precision
 from expertmesh.models.tensors import Tensor
 
-# Every token passes through these, and they are a small part of a mixture of experts.
-INT4_EXCEPTIONS = {"query": "q5", "key": "q5", "value": "q6", "output": "q5", "embedding": "q5", "head": "q5"}
+# Every token passes through these, so bits are worth more here than in an expert.
+INT4_SHARED = {
+    "query": "q5",
+    "key": "q5",
+    "value": "q6",
+    "output": "q5",
+    "gate_up": "q4",
+    "down": "q5",
+    "embedding": "q5",
+    "head": "q5",
+}
 
 
 def format_for(tensor: Tensor, stored: str, precision: Precision | None) -> str:
@@ -12,4 +21,6 @@ def format_for(tensor: Tensor, stored: str, precision: Precision | None) -> str:
         return "f32"
     if precision is None or tensor.role == "router":  # a small error there picks other experts
         return stored
-    return "q8" if precision == "int8" else INT4_EXCEPTIONS.get(tensor.role, "q4")
+    if precision == "int8":
+        return "q8"
+    return "q4" if tensor.expert is not None else INT4_SHARED[tensor.role]
