@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -10,7 +9,6 @@ from ray.exceptions import RayActorError, RayTaskError
 
 from expertmesh.core.deployment import Deployment, Status
 from expertmesh.core.errors import ExpertmeshError, first_line
-from expertmesh.models.store import PackedModel
 from expertmesh_orchestrator.host import own_status
 
 
@@ -27,7 +25,7 @@ class Orchestrator:
         myself = own_status("orchestrator", "orchestrator-0", sorted(os.sched_getaffinity(0)), {})
         status = Status(
             model=deployment.model_name,
-            precision=PackedModel(Path(deployment.model_folder)).manifest.precision,
+            precision=deployment.precision,
             placement_epoch=deployment.placement.epoch,
             workers=[*(workers[name] for name in hosts), myself],
         )

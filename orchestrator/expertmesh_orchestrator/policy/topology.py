@@ -20,6 +20,7 @@ def plan_deployment(
     return Deployment(
         config=config,
         model_name=name,
+        precision=model.manifest.precision,
         model_folder=str(model.folder),
         run_folder=str(run_folder),
         kv_blocks=kv_capacity(config, model.spec, model.manifest.weight_bytes, processes, free_memory),

@@ -27,6 +27,7 @@ class WorkerPlan(Struct, frozen=True):
 class Deployment(Struct, frozen=True):
     config: ServeConfig
     model_name: str
+    precision: str
     model_folder: str  # packed
     run_folder: str  # open to its owner alone, which is what keeps strangers from the workers' sockets
     kv_blocks: int

@@ -31,9 +31,8 @@ class Dispatcher:
         self._max_requests = config.max_requests
         self._large_prompts = ThreadPoolExecutor(1)
         self._taken = 0  # prompts, from before they are tokenised until their call ends
-        self._inboxes: dict[
-            int, asyncio.Queue[Output]
-        ] = {}  # by unfinished request; a call's requests share one
+        # By unfinished request; a call's requests share one.
+        self._inboxes: dict[int, asyncio.Queue[Output]] = {}
 
     async def run(self) -> None:
         """Delivers outputs until the engine goes, and then fails every request."""
