@@ -25,28 +25,32 @@ add_library(engine STATIC
   native/runtime/tiers.cpp)
 target_link_libraries(engine PUBLIC runtime)
 
-# Compiles the kernels over native/simd/<name>.h, with the remaining arguments as compiler flags.
-function(add_tier name)
+# Compiles the kernels over native/simd/<primitives>.h, with the remaining arguments as compiler flags.
+function(add_tier name primitives)
   add_library(tier_${name} OBJECT native/kernels/tier.cpp)
   target_compile_options(tier_${name} PRIVATE ${ARGN})
   target_compile_definitions(tier_${name} PRIVATE
-    EXPERTMESH_TIER=${name} EXPERTMESH_TIER_NAME="${name}" EXPERTMESH_TIER_HEADER="simd/${name}.h")
+    EXPERTMESH_TIER=${name} EXPERTMESH_TIER_NAME="${name}" EXPERTMESH_TIER_HEADER="simd/${primitives}.h")
   target_sources(engine PRIVATE $<TARGET_OBJECTS:tier_${name}>)
 endfunction()
 
-add_tier(portable $<$<CONFIG:Release>:-O2>)  # -O3 takes minutes over it
+add_tier(portable portable $<$<CONFIG:Release>:-O2>)  # -O3 takes minutes over it
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
-  add_tier(avx2 ${AVX2})
   if(EXPERTMESH_EMULATE_AVX512)
     add_compile_definitions(EXPERTMESH_EMULATE_AVX512)
-    add_tier(avx512 ${AVX2} -w -include ${PROJECT_SOURCE_DIR}/tests/native/emulated_avx512.h)
+    set(AVX512 -w -include ${PROJECT_SOURCE_DIR}/tests/native/emulated_avx512.h)
   else()
     # GCC 12 warns about its own AVX-512 headers.
-    add_tier(avx512 ${AVX2} -mavx512f -mavx512bw "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+    set(AVX512 -mavx512f -mavx512bw -mavx512vnni "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+    set(BF16 -mavx512bf16)
   endif()
+  add_tier(avx2 avx2 ${AVX2})
+  add_tier(avx512 avx512 ${AVX2} ${AVX512})
+  add_tier(avx512_bf16 avx512 ${AVX2} ${AVX512} ${BF16} -DEXPERTMESH_BFLOAT_DOTS)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_tier(neon)
+  add_tier(neon neon -march=armv8-a)
+  add_tier(neon_dot neon -march=armv8.2-a+dotprod)
 endif()
 
 if(EXPERTMESH_NATIVE_TESTS)

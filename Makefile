@@ -36,7 +36,7 @@ test-sanitizers: .venv/tools
 # Needs aarch64-linux-gnu-g++ and qemu-aarch64.
 test-arm: .venv/tools
 	$(call NATIVE_TEST,arm,operators_test,-static,$(ARM) -DCMAKE_BUILD_TYPE=Release)
-	qemu-aarch64 build/arm/operators_test neon
+	qemu-aarch64 build/arm/operators_test neon neon_dot
 
 # Needs SIMDe's headers.
 test-avx512: .venv/tools

@@ -5,16 +5,18 @@
 using namespace expertmesh;
 using namespace py::literals;
 
+static std::vector<std::string> names_of(const std::vector<const Kernels*>& tiers) {
+  std::vector<std::string> names;
+  for (const Kernels* tier : tiers) names.push_back(tier->name);
+  return names;
+}
+
 PYBIND11_MODULE(_native, module) {
   module.attr("BLOCK_POSITIONS") = kBlockPositions;
   module.attr("PANEL_ROWS") = kLanes;
   module.attr("DOORS_BYTES") = sizeof(Doors);
-  module.def("cached_head_size", &cached_head_size, "head_width"_a);
-  module.def("tiers", [] {
-    std::vector<std::string> names;
-    for (const Kernels* tier : supported_tiers()) names.push_back(tier->name);
-    return names;
-  });
+  module.def("tiers", [] { return names_of(supported_tiers()); });
+  module.def("inexact_tiers", [] { return names_of(inexact_tiers()); });
 
   py::class_<Graph, std::shared_ptr<Graph>>(module, "Graph")
       .def("__call__", &Graph::replay, py::call_guard<py::gil_scoped_release>());

@@ -17,6 +17,13 @@ Matrix shaped(Format format, int rows, int columns) {
   return {nullptr, format, rows, columns};
 }
 
+CachedHead cached_head(int width, int bits) {
+  require(width > 0 && width % 2 == 0 && width <= kWidestHead,
+          "the head width must be even, and at most 4096");
+  require(bits == 16 || bits == 8, "the cache holds 16 or 8 bits");
+  return {width, bits};
+}
+
 struct OwnedMatrix {
   OwnedMatrix(py::array bytes, Format format, int rows, int columns)
       : bytes(bytes), matrix(shaped(format, rows, columns)) {
@@ -83,9 +90,7 @@ void bind_linear(Device& self, Array values, const std::vector<OwnedMatrix>& own
   int rows = 0;
   for (const OwnedMatrix& owner : owners) {
     rows += matrices.emplace_back(owner.matrix).rows;
-    require(
-        owner.matrix.columns == matrices[0].columns && owner.matrix.quantized() == matrices[0].quantized(),
-        "matrices that share an input must have one width, and be all quantised or all not");
+    require(owner.matrix.columns == matrices[0].columns, "matrices that share an input must have one width");
   }
   const auto from = table<const float>(values, "values", kAny, matrices[0].columns);
   const auto to = table<float>(out, "out", from.rows, rows);
@@ -119,27 +124,29 @@ void bind_rotary(Device& self, Array positions, Array frequencies, Array out) {
 }
 
 void bind_attend(Device& self, Array qkv, Array rotation, Array positions, Array table_starts, Array tables,
-                 py::array cache, int heads, int kv_heads, float scale, const std::optional<py::array>& out) {
+                 py::array cache, int cache_bits, int heads, int kv_heads, float scale,
+                 const std::optional<py::array>& out) {
   const auto angles = table<const float>(rotation, "rotation");
   const int tokens = angles.rows, width = angles.columns;
-  require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "heads must be a multiple of kv_heads");
-  require(width > 0 && width % 2 == 0, "the head width must be even");
-  require(py::isinstance<py::array_t<uint16_t>>(cache) && cache.ndim() == 2 &&
-              cache.strides(1) == sizeof(Half) && cache.strides(0) > 0 &&
-              cache.shape(1) == kv_heads * cached_head_size(width),
-          "cache must be uint16 of shape [blocks, kv_heads * cached_head_size]");
+  require(kv_heads > 0 && heads >= 0 && heads % kv_heads == 0, "heads must be a multiple of kv_heads");
+  const CachedHead head = cached_head(width, cache_bits);
+  require(py::isinstance<py::array_t<uint8_t>>(cache) && cache.ndim() == 2 && cache.strides(1) == 1 &&
+              cache.strides(0) > 0 && cache.shape(1) == kv_heads * head.bytes(),
+          "cache must be uint8 of shape [blocks, kv_heads * cached_head_bytes]");
+  require((reinterpret_cast<uintptr_t>(cache.data()) | cache.strides(0)) % alignof(int16_t) == 0,
+          "the cache must be aligned");
   const PagedAttention attention{
       .qkv = table<const float>(qkv, "qkv", tokens, (heads + 2 * kv_heads) * width),
       .rotation = angles,
       .positions = list<const int32_t>(positions, "positions", tokens).data(),
       .table_starts = list<const int32_t>(table_starts, "table_starts", tokens).data(),
       .tables = list<const int32_t>(tables, "tables"),
-      .cache = static_cast<Half*>(cache.mutable_data()),
+      .cache = static_cast<uint8_t*>(cache.mutable_data()),
       .blocks = int(cache.shape(0)),
-      .block_stride = cache.strides(0) / sizeof(Half),
+      .block_stride = size_t(cache.strides(0)),
       .heads = heads,
       .kv_heads = kv_heads,
-      .head_width = width,
+      .head = head,
       .scale = scale,
       .out = out ? std::optional(table<float>(*out, "out", tokens, heads * width)) : std::nullopt};
   self.launch([=, &self] { attend(self.context, attention); }, qkv, rotation, positions, table_starts, tables,
@@ -201,6 +208,9 @@ void bind_operators(py::module_& module, py::class_<Device>& device) {
       "packed_bytes",
       [](Format format, int rows, int columns) { return shaped(format, rows, columns).bytes(); }, "format"_a,
       "rows"_a, "columns"_a);
+  module.def(
+      "cached_head_bytes", [](int width, int bits) { return cached_head(width, bits).bytes(); }, "width"_a,
+      "bits"_a);
   py::class_<OwnedMatrix>(module, "Matrix")
       .def(py::init<py::array, Format, int, int>(), "bytes"_a, "format"_a, "rows"_a, "columns"_a);
   py::class_<OwnedBank>(module, "ExpertBank")
@@ -221,7 +231,7 @@ void bind_operators(py::module_& module, py::class_<Device>& device) {
       .def("copy", bind_copy, "values"_a, "out"_a)
       .def("rotary", bind_rotary, "positions"_a, "frequencies"_a, "out"_a)
       .def("attend", bind_attend, "qkv"_a, "rotation"_a, "positions"_a, "table_starts"_a, "tables"_a,
-           "cache"_a, "heads"_a, "kv_heads"_a, "scale"_a, "out"_a)
+           "cache"_a, "cache_bits"_a, "heads"_a, "kv_heads"_a, "scale"_a, "out"_a)
       .def("route", bind_route, "logits"_a, "experts"_a, "weights"_a)
       .def("select_experts", bind_select_experts, "experts"_a, "kept"_a, "out"_a)
       .def("mix_experts", bind_mix_experts, "bank"_a, "values"_a, "experts"_a, "weights"_a, "out"_a)

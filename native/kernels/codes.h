@@ -29,10 +29,10 @@ struct PackedSpan {
   const uint8_t* bytes;
 
   EXPERTMESH_INLINE Words steps() const {
-    return (load_halves(bytes) & splat_word(15 * kEveryHalf)) | splat_word(kLeastStep * kEveryHalf);
+    return (load_pairs(bytes) & splat_word(15 * kEveryHalf)) | splat_word(kLeastStep * kEveryHalf);
   }
   EXPERTMESH_INLINE Words zeros() const {
-    const Words shifts = load_halves(bytes) >> 4 & splat_word(15 * kEveryHalf);
+    const Words shifts = load_pairs(bytes) >> 4 & splat_word(15 * kEveryHalf);
     return ((steps() + shifts) << (Bits - 1)) - splat_word(zero_bias(Bits) * kEveryHalf);
   }
   EXPERTMESH_INLINE Words quad(int index) const {
@@ -65,24 +65,6 @@ struct PackedSpan {
  private:
   EXPERTMESH_INLINE Words vector(int index) const {
     return load_words(bytes + kGroupBytes + index * kVectorBytes);
-  }
-};
-
-// A span decoded once, for products with many inputs.
-struct UnpackedSpan {
-  static constexpr int kBytes = (2 + kQuads) * kVectorBytes;
-  const uint8_t* bytes;
-
-  EXPERTMESH_INLINE Words steps() const { return load_words(bytes); }
-  EXPERTMESH_INLINE Words zeros() const { return load_words(bytes + kVectorBytes); }
-  EXPERTMESH_INLINE Words quad(int index) const { return load_words(bytes + (2 + index) * kVectorBytes); }
-
-  template <int Bits>
-  EXPERTMESH_INLINE static void write(PackedSpan<Bits> span, uint8_t* to) {
-    store(to, span.steps());
-    store(to + kVectorBytes, span.zeros());
-    EXPERTMESH_UNROLL
-    for (int i = 0; i < kQuads; ++i) store(to + (2 + i) * kVectorBytes, span.quad(i));
   }
 };
 

@@ -32,6 +32,12 @@ EXPERTMESH_INLINE Floats butterfly(Floats a) {
   return fma(a, load(kUpperNegated.values), exchange<Distance>(a));
 }
 
+// One stage of the transform, over two vectors.
+EXPERTMESH_INLINE void store_butterfly(Floats a, Floats b, float* out, int stride) {
+  store(out, a + b);
+  store(out + stride, a - b);
+}
+
 // Two stages of the transform, over four vectors.
 EXPERTMESH_INLINE void store_butterflies(const Floats (&part)[4], float* out, int stride) {
   const Floats a = part[0] + part[1], b = part[0] - part[1], c = part[2] + part[3], d = part[2] - part[3];
@@ -45,11 +51,15 @@ EXPERTMESH_INLINE void store_butterflies(const Floats (&part)[4], float* out, in
 // applied twice, it multiplies by `size`.
 template <class Source>
 EXPERTMESH_INLINE void hadamard(Source source, int size, float* out) {
+  auto vector = [&](int at) __attribute__((always_inline)) {
+    return butterfly<4>(butterfly<2>(butterfly<1>(butterfly<8>(source(at)))));
+  };
+  if (size == kLanes) return store(out, vector(0));
+  if (size == 2 * kLanes) return store_butterfly(vector(0), vector(kLanes), out, kLanes);
   Floats part[4];
   for (int start = 0; start < size; start += kSpan) {
     EXPERTMESH_UNROLL
-    for (int i = 0; i < 4; ++i)
-      part[i] = butterfly<4>(butterfly<2>(butterfly<1>(butterfly<8>(source(start + i * kLanes)))));
+    for (int i = 0; i < 4; ++i) part[i] = vector(start + i * kLanes);
     store_butterflies(part, out + start, kLanes);
   }
   for (float* at = out; at < out + kSpan; at += kLanes) {
@@ -58,15 +68,13 @@ EXPERTMESH_INLINE void hadamard(Source source, int size, float* out) {
       for (int i = 0; i < 4; ++i) part[i] = load(at + i * kSpan);
       store_butterflies(part, at, kSpan);
     } else if (size == 2 * kSpan) {
-      const Floats a = load(at), b = load(at + kSpan);
-      store(at, a + b);
-      store(at + kSpan, a - b);
+      store_butterfly(load(at), load(at + kSpan), at, kSpan);
     }
   }
 }
 
 // Rotates a block of which only the first `count` values exist.
-inline void rotate_block(const float* values, int count, int size, float* out) {
+EXPERTMESH_INLINE void rotate_block(const float* values, int count, int size, float* out) {
   if (count < size) {
     for (int i = 0; i < size; ++i) out[i] = i < count ? values[i] : 0;
     values = out;

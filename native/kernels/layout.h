@@ -22,6 +22,9 @@ constexpr int kLargestBlock = 256;
 constexpr int kScaleBytes = kLanes * sizeof(BFloat);  // at the start of a block
 constexpr int kGroupBytes = kLanes * 2;               // at the start of a span: [row][group]
 
+// The largest power of two, up to kLargestBlock, that divides `width`.
+constexpr int block_dividing(int width) { return (width | kLargestBlock) & -(width | kLargestBlock); }
+
 // A group's byte holds step - kLeastStep in its low nibble and a shift in its high one:
 //   zero = ((step + shift) << (bits - 1)) - zero_bias(bits)
 // so that shifts of 7 and 8 centre the codes on zero.
@@ -39,6 +42,9 @@ struct InputTrailer {
 // Inputs are scaled so that no value, and no sum of values 2i and 2i + 1, exceeds this. Rounded, a pair
 // is at most 128: its products with 8-bit weights fit in 16 bits, and so do 16 pairs' with 4-bit weights.
 constexpr int kPairLimit = 127;
+// For 5 and 6 bits, a group's positive values in half a span also sum to no more than this, and so do its
+// negative ones. Rotated inputs seldom reach it, and 16 bits then hold half a span's products.
+constexpr int kSumLimit = 32767 / 63 - kSpan / 8;
 
 struct Matrix {
   const uint8_t* data;
@@ -50,13 +56,10 @@ struct Matrix {
     constexpr int kBits[] = {32, 16, 16, 4, 5, 6, 8};
     return kBits[static_cast<int>(format)];
   }
+  constexpr bool limits_sums() const { return format == Format::q5 || format == Format::q6; }
   constexpr int panels() const { return ceil_div(rows, kLanes); }
   constexpr int padded_columns() const { return round_up(columns, kSpan); }
-  // The largest power of two, up to kLargestBlock, that divides the padded width.
-  constexpr int block() const {
-    const int sizes = padded_columns() | kLargestBlock;
-    return sizes & -sizes;
-  }
+  constexpr int block() const { return block_dividing(padded_columns()); }
   constexpr int blocks() const { return padded_columns() / block(); }
   constexpr size_t block_bytes() const { return kScaleBytes + block() / kSpan * span_bytes(bits()); }
   constexpr size_t panel_bytes() const {
@@ -64,6 +67,9 @@ struct Matrix {
   }
   constexpr size_t bytes() const { return panels() * panel_bytes(); }
   constexpr const uint8_t* panel(int index) const { return data + index * panel_bytes(); }
+  constexpr bool shares_inputs(const Matrix& other) const {
+    return quantized() == other.quantized() && limits_sums() == other.limits_sums();
+  }
   // The size of one input once prepared for this matrix.
   constexpr size_t input_bytes() const {
     return quantized() ? blocks() * (block() + sizeof(InputTrailer)) : padded_columns() * sizeof(float);
@@ -72,11 +78,23 @@ struct Matrix {
   constexpr size_t unpacked_bytes() const { return quantized() ? size_t(padded_columns()) * 20 : 0; }
 };
 
-// Positions in a block of the KV cache. Within a block, each head has its keys and then its values, both
-// laid out as float16 panels: keys [position / 16][dimension][position % 16] and values
-// [dimension / 16][position][dimension % 16]. Dimensions are padded to a multiple of 16.
-constexpr int kBlockPositions = 32;
-constexpr int cached_head_size(int head_width) { return 2 * kBlockPositions * round_up(head_width, kLanes); }
+constexpr int kBlockPositions = 32;  // in a block of the KV cache
+constexpr int kWidestHead = 4096;
+
+// One head in a block of the KV cache. Its keys and values are whole numbers of 16 or 8 bits, and each
+// position has a bfloat16 scale for its key and another for its value. What is summed lies in pairs:
+//   scales [key, value][position]
+//   keys   [position / 16][dimension / 2][position % 16][dimension % 2]
+//   values [dimension / 16][position / 2][dimension % 16][position % 2]
+struct CachedHead {
+  int width, bits;
+
+  constexpr int padded() const { return round_up(width, kLanes); }
+  constexpr int code_bytes() const { return kBlockPositions * padded() * bits / 8; }  // keys, or values
+  constexpr int keys_at() const { return 2 * kBlockPositions * sizeof(BFloat); }
+  constexpr int values_at() const { return keys_at() + code_bytes(); }
+  constexpr int bytes() const { return values_at() + code_bytes(); }
+};
 
 // Expert outputs are rounded to multiples of 1 / kFixedPointOne and summed as whole numbers in doubles.
 // That is exact, and so the same in any order, for sums below 2^23.

@@ -1,7 +1,5 @@
-// From floats to codes, for weights and for inputs, and back.
+// From weights to codes, and back.
 #pragma once
-
-#include <bit>
 
 #include "kernels/codes.h"
 #include "kernels/hadamard.h"
@@ -87,7 +85,7 @@ void quantize_block(const float* columns, int size, uint8_t* out) {
         max(abs(low[group]), abs(high[group])) / splat(kWidest * Fit::kTop / 2 + Fit::kFarthestCentre);
     scale = max(scale, max(to_span, to_reach) * splat(kClipping));
   }
-  scale = as_floats((as_words(scale) + splat_word(0xffff)) & splat_word(0xffff0000));  // up to a bfloat16
+  scale = round_up_to_bfloat(scale);
 
   uint8_t lanes[kVectorBytes];
   store(lanes, as_words(scale));
@@ -133,18 +131,24 @@ EXPERTMESH_INLINE float lane_of(Floats a, int lane) {
   return lanes[lane];
 }
 
+EXPERTMESH_INLINE uint32_t lane_of(Words a, int lane) {
+  uint32_t lanes[kLanes];
+  store(reinterpret_cast<uint8_t*>(lanes), a);
+  return lanes[lane];
+}
+
 template <int Bits>
 void dequantize_block(const uint8_t* block, int size, int row, float* out) {
   const float scale = lane_of(load(reinterpret_cast<const BFloat*>(block)), row);
   for (int start = 0; start < size; start += kSpan) {
-    uint8_t span[UnpackedSpan::kBytes];
-    UnpackedSpan::write(PackedSpan<Bits>{block + kScaleBytes + start / kSpan * span_bytes(Bits)}, span);
-    int16_t steps[2], zeros[2];
-    std::memcpy(steps, span + 4 * row, 4);
-    std::memcpy(zeros, span + kVectorBytes + 4 * row, 4);
-    for (int i = 0; i < kSpan; ++i) {
-      const int code = span[(2 + i / 4) * kVectorBytes + 4 * row + i % 4], group = i % 4 / 2;
-      out[start + i] = scale * (steps[group] * code - zeros[group]);
+    const PackedSpan<Bits> span{block + kScaleBytes + start / kSpan * span_bytes(Bits)};
+    const uint32_t steps = lane_of(span.steps(), row), zeros = lane_of(span.zeros(), row);
+    EXPERTMESH_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const uint32_t codes = lane_of(span.quad(quad), row);
+      for (int i = 0; i < 4; ++i)
+        out[start + 4 * quad + i] =
+            scale * (int16_t(steps >> i / 2 * 16) * uint8_t(codes >> 8 * i) - int16_t(zeros >> i / 2 * 16));
     }
   }
   hadamard([&](int i) { return load(out + i); }, size, out);
@@ -173,45 +177,6 @@ inline void read_row(const Matrix& matrix, int row, float scale, float* out) {
     float values[kLargestBlock];
     with_bits(matrix, [&](auto bits) { dequantize_block<bits()>(block, size, row % kLanes, values); });
     for (int i = 0; i < smaller(size, matrix.columns - start); ++i) out[start + i] = values[i] * scale;
-  }
-}
-
-inline void quantize_input_block(const float* rotated, int size, uint8_t* out) {
-  Floats reach = splat(0x1p-100f);
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats values = load(rotated + i);
-    reach = max(reach, max(abs(values), abs(values + exchange<1>(values))));
-  }
-  const float scale = max_of(reach) / kPairLimit;
-  auto& trailer = *reinterpret_cast<InputTrailer*>(out + size);
-  // The rotation spreads a NaN or an infinity to every value. No code can hold it, so the scale does.
-  trailer.scale = scale + rotated[0] * 0;
-  const Floats inverse = splat(1 / scale);
-  for (int span = 0; span < size / kSpan; ++span) {
-    Floats sums = splat(0);
-    for (int i = span * kSpan; i < (span + 1) * kSpan; i += kLanes) {
-      const Floats codes = clamp(round(load(rotated + i) * inverse), -kPairLimit, kPairLimit);
-      store(reinterpret_cast<int8_t*>(out) + i, codes);
-      sums = sums - codes;
-    }
-    sums = sums + exchange<8>(sums), sums = sums + exchange<4>(sums), sums = sums + exchange<1>(sums);
-    trailer.negated_sums[span][0] = int16_t(first(sums));
-    trailer.negated_sums[span][1] = int16_t(first(exchange<2>(sums)));
-  }
-}
-
-inline void prepare(const Matrix& matrix, const float* values, int first, int count, uint8_t* input) {
-  if (!matrix.quantized()) {
-    std::memcpy(input + first * sizeof(float), values, count * sizeof(float));
-    return;
-  }
-  const int size = matrix.block();
-  for (int start = 0; start < count; start += size) {
-    uint8_t* block = input + (first + start) / size * (size + sizeof(InputTrailer));
-    for (int i = 0; i <= size; i += kCacheLine) __builtin_prefetch(block + i, 1);
-    alignas(kVectorBytes) float rotated[kLargestBlock];
-    rotate_block(values + start, count - start, size, rotated);
-    quantize_input_block(rotated, size, block);
   }
 }
 

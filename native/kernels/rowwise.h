@@ -27,7 +27,9 @@ inline void swiglu(const float* gate_up, int count, float* out) {
 
 inline void add_fixed_point(const float* values, float weight, int count, double* sums) {
   const Floats scale = splat(weight * kFixedPointOne);
-  for (int i = 0; i < count; i += kLanes) add_to(sums + i, round(load(values + i, count - i) * scale));
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) add_to(sums + i, round(load(values + i) * scale));
+  for (; i < count; ++i) sums[i] += first(round(splat(values[i]) * scale));
 }
 
 inline float largest(const float* values, int count) {
@@ -36,26 +38,14 @@ inline float largest(const float* values, int count) {
   return max_of(peak);
 }
 
-// out = power(values), which may be in place; returns their sum.
-template <class Power>
-EXPERTMESH_INLINE float map_and_sum(const float* values, int count, float* out, Power power) {
+inline float exponentiate(const float* values, int count, float peak, float scale, float* out) {
   Floats sums = splat(0);
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    const Floats part = power(load(values + i));
-    store(out + i, part);
-    sums = sums + part;
-  }
-  if (i < count) {
-    store(out + i, power(load(values + i, count - i, -kInfinity)), count - i);
-    sums = sums + load(out + i, count - i);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats part = exp2((load(values + i, count - i) - splat(peak)) * splat(scale * kLog2E));
+    store(out + i, part, count - i);
+    sums = sums + (count - i < kLanes ? keep_first(part, count - i) : part);
   }
   return sum_of(sums);
-}
-
-inline float exponentiate(const float* values, int count, float peak, float scale, float* out) {
-  return map_and_sum(values, count, out,
-                     [&](Floats x) { return exp2((x - splat(peak)) * splat(scale * kLog2E)); });
 }
 
 }  // namespace expertmesh::EXPERTMESH_TIER

@@ -3,6 +3,7 @@
 // Keep standard containers and algorithms out of the kernels: the linker keeps one copy of a template,
 // and may pick the one built for a CPU that the host does not have.
 #include "kernels/attention.h"
+#include "kernels/inputs.h"
 #include "kernels/kernels.h"
 #include "kernels/product.h"
 #include "kernels/quantize.h"
@@ -18,7 +19,9 @@ extern const Kernels kKernels = {
     .multiply = multiply,
     .rotate_head = rotate_head,
     .cache_head = cache_head,
-    .attend = attend,
+    .encode_query = encode_query,
+    .attend_segment = attend_segment,
+    .merge_segment = merge_segment,
     .rms_norm = rms_norm,
     .swiglu = swiglu,
     .add_fixed_point = add_fixed_point,

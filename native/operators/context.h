@@ -64,9 +64,14 @@ class Context {
 
   // Prepares each row of `values` as an input of `matrix`. They last until the next call.
   const uint8_t* const* prepare(const Matrix& matrix, Table<const float> values) {
+    inputs_.resize(values.rows);
+    if (!matrix.quantized() && matrix.rows <= 256) {  // too few products to pay for a copy
+      for (int row = 0; row < values.rows; ++row)
+        inputs_[row] = reinterpret_cast<const uint8_t*>(values[row]);
+      return inputs_.data();
+    }
     const size_t stride = input_stride(matrix);
     prepared_.reserve(values.rows * stride);
-    inputs_.resize(values.rows);
     for_each_row(values.rows, [&](int row, int) {
       uint8_t* input = prepared_.as<uint8_t>() + row * stride;
       kernels.prepare(matrix, values[row], 0, values.columns, input);
@@ -82,7 +87,7 @@ class Context {
   static int inputs_per_pass(const Matrix& matrix, int count) {
     constexpr size_t kCached = 256 << 10;
     const int passes = ceil_div(count, std::max<int>(48, kCached / input_stride(matrix)));
-    return std::min(count, round_up(ceil_div(count, passes), matrix.quantized() ? 4 : 6));  // whole tiles
+    return std::min(count, round_up(ceil_div(count, passes), 12));  // whole tiles on most tiers
   }
 
   const Kernels& kernels;

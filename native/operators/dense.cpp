@@ -34,9 +34,10 @@ void rms_norm(Context& context, Table<const float> values, const float* weight, 
   });
 }
 
-void linear(Context& context, Table<const float> values, std::span<const Matrix> matrices,
-            std::optional<float> add_scaled, Table<float> out) {
-  if (values.rows == 0) return;
+// For matrices that all share their inputs.
+static void multiply_side_by_side(Context& context, Table<const float> values,
+                                  std::span<const Matrix> matrices, std::optional<float> add_scaled,
+                                  Table<float> out) {
   const uint8_t* const* inputs = context.prepare(matrices[0], values);
   context.reserve(&Context::Local::unpacked, matrices[0].unpacked_bytes());
 
@@ -65,6 +66,16 @@ void linear(Context& context, Table<const float> values, std::span<const Matrix>
                               .add_scaled = add_scaled ? &*add_scaled : nullptr},
                              context.locals[thread].unpacked.as<uint8_t>());
   });
+}
+
+void linear(Context& context, Table<const float> values, std::span<const Matrix> matrices,
+            std::optional<float> add_scaled, Table<float> out) {
+  while (values.rows > 0 && !matrices.empty()) {
+    size_t count = 0;
+    while (count < matrices.size() && matrices[count].shares_inputs(matrices[0])) ++count;
+    multiply_side_by_side(context, values, matrices.first(count), add_scaled, out);
+    for (; count > 0; --count, matrices = matrices.subspan(1)) out.data += matrices[0].rows;
+  }
 }
 
 void take_rows(Table<const float> values, const int32_t* rows, Table<float> out) {

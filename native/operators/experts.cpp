@@ -114,7 +114,6 @@ void combine(Context& context, const Assignments& assignments, const std::vector
   const int task_panels = 2 * std::clamp(shape.panels() / (4 * context.pool.threads()), 1, 8);
   const int width = task_panels * kLanes;
   context.reserve(&Context::Local::results, assignments.largest_group * width * sizeof(float));
-  context.reserve(&Context::Local::sums, size_t(out.rows) * width * sizeof(double));
   context.reserve(&Context::Local::unpacked, shape.unpacked_bytes());
 
   context.pool.run(ceil_div(shape.panels(), task_panels), [&](int task, int thread) {
@@ -123,8 +122,7 @@ void combine(Context& context, const Assignments& assignments, const std::vector
               count = std::min(width, shape.rows - first);
     Context::Local& local = context.locals[thread];
     const Table<float> results{local.results.as<float>(), assignments.largest_group, width};
-    const Table<double> sums{local.sums.as<double>(), out.rows, width};
-    std::fill(sums.data, sums[sums.rows], 0.0);
+    for (int token = 0; token < out.rows; ++token) std::fill_n(out[token] + first, count, 0.0);
     for (const auto& group : assignments.groups) {
       const Expert* next = assignments.after(group);
       context.kernels.multiply(
@@ -140,9 +138,8 @@ void combine(Context& context, const Assignments& assignments, const std::vector
           local.unpacked.as<uint8_t>());
       for (int i = 0, pair = group.first; i < group.count; ++i, ++pair)
         context.kernels.add_fixed_point(results[i], assignments.weights[pair], count,
-                                        sums[assignments.tokens[pair]]);
+                                        out[assignments.tokens[pair]] + first);
     }
-    for (int token = 0; token < out.rows; ++token) std::copy_n(sums[token], count, out[token] + first);
   });
 }
 

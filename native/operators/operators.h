@@ -28,10 +28,11 @@ struct PagedAttention {
   const int32_t* positions;     // [tokens]
   const int32_t* table_starts;  // [tokens]: where the token's sequence starts in `tables`
   std::span<const int32_t> tables;
-  Half* cache;  // this layer in block 0
+  uint8_t* cache;  // this layer in block 0
   int blocks;
   size_t block_stride;
-  int heads, kv_heads, head_width;
+  int heads, kv_heads;
+  CachedHead head;
   float scale;
   std::optional<Table<float>> out;  // [tokens][heads * head_width]
 };

@@ -12,6 +12,7 @@ namespace expertmesh::avx2 {
 
 constexpr int kFloatTile = 6;
 constexpr int kCodeTile = 4;
+constexpr int kPairTile = 4;
 
 struct Floats {
   __m256 low, high;
@@ -38,9 +39,12 @@ EXPERTMESH_BINARY(Words, operator&, _mm256_and_si256)
 EXPERTMESH_BINARY(Words, operator|, _mm256_or_si256)
 EXPERTMESH_BINARY(Words, add_halves, _mm256_add_epi16)
 EXPERTMESH_BINARY(Words, dot_bytes, _mm256_maddubs_epi16)
-EXPERTMESH_BINARY(Words, dot_halves, _mm256_madd_epi16)
 
 #undef EXPERTMESH_BINARY
+
+EXPERTMESH_INLINE Words add_dot_halves(Words sums, Words a, Words b) {
+  return sums + Words{_mm256_madd_epi16(a.low, b.low), _mm256_madd_epi16(a.high, b.high)};
+}
 
 EXPERTMESH_INLINE __m128i load_128(const void* from) {
   return _mm_loadu_si128(static_cast<const __m128i*>(from));
@@ -64,10 +68,6 @@ EXPERTMESH_INLINE Floats load(const BFloat* from) {
 EXPERTMESH_INLINE void store(float* to, Floats a) {
   _mm256_storeu_ps(to, a.low);
   _mm256_storeu_ps(to + 8, a.high);
-}
-EXPERTMESH_INLINE void store(Half* to, Floats a) {
-  store_128(to, _mm256_cvtps_ph(a.low, _MM_FROUND_TO_NEAREST_INT));
-  store_128(to + 8, _mm256_cvtps_ph(a.high, _MM_FROUND_TO_NEAREST_INT));
 }
 EXPERTMESH_INLINE void add_to(double* sums, Floats a) {
   const __m128 quarters[] = {_mm256_castps256_ps128(a.low), _mm256_extractf128_ps(a.low, 1),
@@ -109,13 +109,20 @@ EXPERTMESH_INLINE Words load_words(const uint8_t* from) {
   const auto* vectors = reinterpret_cast<const __m256i*>(from);
   return {_mm256_loadu_si256(vectors), _mm256_loadu_si256(vectors + 1)};
 }
-EXPERTMESH_INLINE Words load_halves(const uint8_t* from) {
+EXPERTMESH_INLINE Words load_pairs(const uint8_t* from) {
   return {_mm256_cvtepu8_epi16(load_128(from)), _mm256_cvtepu8_epi16(load_128(from + 16))};
+}
+EXPERTMESH_INLINE Words load_pairs(const int8_t* from) {
+  return {_mm256_cvtepi8_epi16(load_128(from)), _mm256_cvtepi8_epi16(load_128(from + 16))};
 }
 EXPERTMESH_INLINE void store(uint8_t* to, Words a) {
   auto* vectors = reinterpret_cast<__m256i*>(to);
   _mm256_storeu_si256(vectors, a.low);
   _mm256_storeu_si256(vectors + 1, a.high);
+}
+EXPERTMESH_INLINE void store(int16_t* to, Floats a) {
+  const __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(a.low), _mm256_cvtps_epi32(a.high));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(halves, 0b11'01'10'00));
 }
 EXPERTMESH_INLINE void store(int8_t* to, Floats a) {
   const __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(a.low), _mm256_cvtps_epi32(a.high));
@@ -141,6 +148,10 @@ EXPERTMESH_INLINE Words as_words(Floats a) {
 }
 
 // Without this GCC reloads weights for every input, and regroups integer sums until they spill.
-EXPERTMESH_INLINE void hold(Words& a) { asm volatile("" : "+x"(a.low), "+x"(a.high)); }
+EXPERTMESH_INLINE void hold(Words& a) {
+  __m256i low = a.low, high = a.high;  // an operand that is a member would pin the whole vector to memory
+  asm volatile("" : "+x"(low), "+x"(high));
+  a = {low, high};
+}
 
 }  // namespace expertmesh::avx2

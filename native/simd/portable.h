@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cmath>
+#include <concepts>
 #include <cstring>
 
 #include "simd/types.h"
@@ -13,9 +14,10 @@
 
 namespace expertmesh::portable {
 
-// Inputs multiplied at once, by float weights and by quantised ones.
+// Inputs multiplied at once: by float weights, by quantised ones, and by the KV cache.
 constexpr int kFloatTile = 4;
 constexpr int kCodeTile = 2;
+constexpr int kPairTile = 2;
 
 struct Floats {
   float lane[kLanes];
@@ -43,15 +45,6 @@ inline float widen(Half half) {
                               uint32_t(half.bits & 0x8000) << 16);
 }
 
-// Rounds to nearest, ties to even. The value must be within the range of a half.
-inline Half narrow(float value) {
-  const uint32_t sign = std::bit_cast<uint32_t>(value) >> 16 & 0x8000;
-  const uint32_t bits = std::bit_cast<uint32_t>(std::fabs(value));
-  if (std::fabs(value) < 0x1p-14f)
-    return {uint16_t(sign | uint32_t(std::nearbyint(std::fabs(value) * 0x1p24f)))};
-  return {uint16_t(sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13)};
-}
-
 inline Floats splat(float value) { return EXPERTMESH_LANES(Floats, value); }
 inline Floats load(const float* from) { return EXPERTMESH_LANES(Floats, from[i]); }
 inline Floats load(const Half* from) { return EXPERTMESH_LANES(Floats, widen(from[i])); }
@@ -59,9 +52,6 @@ inline Floats load(const BFloat* from) {
   return EXPERTMESH_LANES(Floats, std::bit_cast<float>(uint32_t(from[i].bits) << 16));
 }
 inline void store(float* to, Floats a) { std::memcpy(to, &a, sizeof a); }
-inline void store(Half* to, Floats a) {
-  for (int i = 0; i < kLanes; ++i) to[i] = narrow(a.lane[i]);
-}
 inline void add_to(double* sums, Floats a) {
   for (int i = 0; i < kLanes; ++i) sums[i] += a.lane[i];
 }
@@ -94,14 +84,19 @@ inline Words load_words(const uint8_t* from) {
   std::memcpy(&result, from, sizeof result);
   return result;
 }
+inline uint32_t join(int low, int high) { return uint16_t(low) | uint32_t(high) << 16; }
 // 32 bytes, each widened to a half.
-inline Words load_halves(const uint8_t* from) {
-  return EXPERTMESH_LANES(Words, from[2 * i] | uint32_t(from[2 * i + 1]) << 16);
+inline Words load_pairs(const uint8_t* from) {
+  return EXPERTMESH_LANES(Words, join(from[2 * i], from[2 * i + 1]));
+}
+inline Words load_pairs(const int8_t* from) {
+  return EXPERTMESH_LANES(Words, join(from[2 * i], from[2 * i + 1]));
 }
 inline void store(uint8_t* to, Words a) { std::memcpy(to, &a, sizeof a); }
-// Lanes that hold whole numbers from -128 to 127, as 16 bytes.
-inline void store(int8_t* to, Floats a) {
-  for (int i = 0; i < kLanes; ++i) to[i] = int8_t(a.lane[i]);
+// Each lane rounded to the nearest whole number. One that does not fit gives any code.
+template <std::signed_integral Code>
+inline void store(Code* to, Floats a) {
+  for (int i = 0; i < kLanes; ++i) to[i] = Code(std::lrint(a.lane[i]));
 }
 
 inline Words operator+(Words a, Words b) { return EXPERTMESH_LANES(Words, a.lane[i] + b.lane[i]); }
@@ -115,7 +110,6 @@ inline Floats to_floats(Words a) { return EXPERTMESH_LANES(Floats, float(int32_t
 inline Floats as_floats(Words a) { return std::bit_cast<Floats>(a); }
 inline Words as_words(Floats a) { return std::bit_cast<Words>(a); }
 
-inline uint32_t join(int low, int high) { return uint16_t(low) | uint32_t(high) << 16; }
 inline Words add_halves(Words a, Words b) {
   return EXPERTMESH_LANES(
       Words, join(uint16_t(a.lane[i]) + uint16_t(b.lane[i]), (a.lane[i] >> 16) + (b.lane[i] >> 16)));
@@ -127,12 +121,12 @@ inline Words dot_bytes(Words a, Words b) {
   };
   return EXPERTMESH_LANES(Words, join(product(i, 0) + product(i, 1), product(i, 2) + product(i, 3)));
 }
-// Each word is the dot product of its two signed halves in `a` and in `b`.
-inline Words dot_halves(Words a, Words b) {
+// Adds to each word the dot product of its two signed halves in `a` and in `b`.
+inline Words add_dot_halves(Words sums, Words a, Words b) {
   auto product = [&](int i, int half) {
     return int16_t(a.lane[i] >> 16 * half) * int16_t(b.lane[i] >> 16 * half);
   };
-  return EXPERTMESH_LANES(Words, uint32_t(product(i, 0) + product(i, 1)));
+  return EXPERTMESH_LANES(Words, sums.lane[i] + product(i, 0) + product(i, 1));
 }
 
 // Asks that a value be computed here and held in registers.

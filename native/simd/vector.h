@@ -18,6 +18,11 @@ constexpr Number smaller(Number a, Number b) {
   return a < b ? a : b;
 }
 
+template <class Number>
+constexpr Number larger(Number a, Number b) {
+  return a < b ? b : a;
+}
+
 // Calls `body` with `count`, which is 1 to Most, as a compile-time constant.
 template <int Most, class Body>
 EXPERTMESH_INLINE void with_constant(int count, Body body) {
@@ -25,12 +30,29 @@ EXPERTMESH_INLINE void with_constant(int count, Body body) {
   if constexpr (Most > 1) with_constant<Most - 1>(count, body);
 }
 
+// Calls tile(count, first) over `total` inputs, in tiles of Most. The last two share what is left.
+template <int Most, class Tile>
+EXPERTMESH_INLINE void for_each_tile(int total, Tile tile) {
+  for (int first = 0, tiles = ceil_div(total, Most); tiles > 0; --tiles) {
+    const int left = total - first;
+    const int count = tiles > 2 ? Most : tiles == 2 ? (left + 1) / 2 : left;
+    with_constant<Most>(count, [&](auto constant) { tile(constant, first); });
+    first += count;
+  }
+}
+
+// Only the ends of odd-sized rows come here. Inlined, it would be most of the code.
+__attribute__((noinline, cold)) inline void copy_floats(const float* from, int count, float* to) {
+  for (int i = 0; i < count; ++i) to[i] = from[i];
+}
+
 // The first `count` lanes from memory, or all if there are more; the others hold `rest`.
 EXPERTMESH_INLINE Floats load(const float* from, int count, float rest = 0) {
   if (count >= kLanes) [[likely]]
     return load(from);
   float lanes[kLanes];
-  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : rest;
+  store(lanes, splat(rest));
+  copy_floats(from, count, lanes);
   return load(lanes);
 }
 
@@ -39,7 +61,17 @@ EXPERTMESH_INLINE void store(float* to, Floats a, int count) {
     return store(to, a);
   float lanes[kLanes];
   store(lanes, a);
-  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+  copy_floats(lanes, count, to);
+}
+
+// Zero in all lanes but the first `count`.
+EXPERTMESH_INLINE Floats keep_first(Floats a, int count) {
+  static constexpr float kIndexes[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return where_less(load(kIndexes), splat(count), a, splat(0));
+}
+
+EXPERTMESH_INLINE Words load_pairs(const int16_t* from) {
+  return load_words(reinterpret_cast<const uint8_t*>(from));
 }
 
 // The four bytes at `from`, in every word.
@@ -53,6 +85,11 @@ EXPERTMESH_INLINE Floats abs(Floats a) { return as_floats(as_words(a) & splat_wo
 // NaN becomes `low`.
 EXPERTMESH_INLINE Floats clamp(Floats a, float low, float high) {
   return min(max(a, splat(low)), splat(high));
+}
+
+// For positive numbers.
+EXPERTMESH_INLINE Floats round_up_to_bfloat(Floats a) {
+  return as_floats((as_words(a) + splat_word(0xffff)) & splat_word(0xffff0000));
 }
 
 template <class Combine>

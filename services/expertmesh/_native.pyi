@@ -21,7 +21,8 @@ class Format(Enum):
     q8 = 6
 
 def tiers() -> list[str]: ...
-def cached_head_size(head_width: int) -> int: ...
+def inexact_tiers() -> list[str]: ...
+def cached_head_bytes(width: int, bits: int) -> int: ...
 def packed_bytes(format: Format, rows: int, columns: int) -> int: ...
 
 class Matrix:
@@ -63,6 +64,7 @@ class Device:
         table_starts: _Array,
         tables: _Array,
         cache: _Array,
+        cache_bits: int,
         heads: int,
         kv_heads: int,
         scale: float,

@@ -49,7 +49,7 @@ class LLM:
         self.weight_bytes = packed.manifest.weight_bytes
         spec = packed.spec
         kv_blocks = kv_capacity(config, spec, self.weight_bytes, 1, available_memory())
-        self.kv_cache = KvCacheWorker(KvLayout(spec), kv_blocks)
+        self.kv_cache = KvCacheWorker(KvLayout(spec, config), kv_blocks)
         experts = LocalExperts(ExpertWorker(packed, ops), ops, config.step_tokens, spec.width)
         forward = Forward(packed, config, ops, experts, self.kv_cache.pool, kv_blocks)
         self.engine = AttentionWorker(config, forward, self.kv_cache, SamplingWorker(packed, ops))

@@ -9,11 +9,22 @@ from expertmesh.core.host import core_budget
 from tests.support.workload import PARAMS, PROMPTS, alone, answer, together
 
 
-@pytest.fixture(scope="module", params=["moe", "moe int8", "moe int4", "dense", "dense int4"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("moe", None, None),
+        ("moe", "int8", None),
+        ("moe", "int4", None),
+        ("moe", "int4", "int8"),
+        ("dense", None, None),
+        ("dense", "int4", None),
+    ],
+    ids=str,
+)
 def load(request):
-    family, _, precision = request.param.partition(" ")
+    family, weights, cache = request.param
     folder = request.getfixturevalue(family)
-    return lambda **options: LLM(folder, precision or None, **options)
+    return lambda **options: LLM(folder, weights, quantize_kv=cache, **options)
 
 
 @pytest.fixture(scope="module")

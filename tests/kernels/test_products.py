@@ -77,8 +77,9 @@ def test_a_bad_input_spoils_its_own_row_only(ops, normal, bad):
 
 
 def test_matrices_lie_side_by_side_and_can_be_added(ops, normal):
-    parts, values = [ops.pack(normal(21, 70), "q4"), ops.pack(normal(5, 70), "q6")], normal(700, 70)
-    before = normal(700, 26)
+    shapes = [(21, "q4"), (5, "q6"), (18, "q5"), (3, "bf16")]
+    parts = [ops.pack(normal(rows, 70), format) for rows, format in shapes]
+    values, before = normal(700, 70), normal(700, 47)
     out = before.copy()
     ops.linear(values, [ops.matrix(part) for part in parts], out, add_scaled=0.5)
     assert_array_equal(out, before + 0.5 * np.hstack([ops.product(values, part) for part in parts]))

@@ -13,16 +13,28 @@
 
 using namespace expertmesh;
 
-namespace expertmesh::avx512 {
-extern const Kernels kKernels;
-}
-
 namespace {
 
 // One seeded pass through the operators. Everything that they write ends up in `results`.
 class Trial {
  public:
   Trial(Context& context, int seed) : context_(context), random_(seed), format_(Format(seed % 7)) {}
+
+  // Products of bfloat16 weights with inputs that are rounded to bfloat16 move by at most 2^-8 of each term.
+  void compare_bfloat_products(Context& exact) {
+    const int tokens = between(1, 20), width = between(32, 300), rows = between(1, 40);
+    const Matrix weights[] = {matrix(rows, width)};
+    std::vector<float> values = floats(tokens * width), row(width), ours(tokens * rows), theirs(ours);
+    linear(context_, {values.data(), tokens, width}, weights, {}, {ours.data(), tokens, rows});
+    linear(exact, {values.data(), tokens, width}, weights, {}, {theirs.data(), tokens, rows});
+    CHECK(ours != theirs);
+    for (int i = 0; i < tokens * rows; ++i) {
+      exact.kernels.read_row(weights[0], i % rows, 1, row.data());
+      float terms = 0;
+      for (int k = 0; k < width; ++k) terms += std::abs(row[k] * values[i / rows * width + k]);
+      CHECK(std::abs(ours[i] - theirs[i]) <= terms * 0x1p-8f);
+    }
+  }
 
   std::vector<uint8_t> run() {
     dense();
@@ -95,31 +107,40 @@ class Trial {
     keep(hidden);
   }
 
+  // A prompt, and then its last token again, which is split by segments if there are threads to spare.
   void attention() {
-    const int tokens = between(1, 300), width = 2 * between(1, 20), kv_heads = between(1, 2),
-              heads = kv_heads * between(1, 3);
+    const int tokens = between(0, 5) ? between(1, 300) : between(513, 600), width = 2 * between(1, 34);
+    const int kv_heads = between(1, 2), heads = kv_heads * between(1, 3);
     const int blocks = ceil_div(tokens, kBlockPositions), columns = (heads + 2 * kv_heads) * width;
-    const size_t stride = kv_heads * cached_head_size(width);
+    const CachedHead head{width, 8 * between(1, 2)};
+    const size_t stride = kv_heads * head.bytes();
     std::vector<int32_t> positions(tokens), starts(tokens), table(blocks);
     std::iota(positions.begin(), positions.end(), 0);
     std::iota(table.rbegin(), table.rend(), 0);
-    std::vector<Half> cache(blocks * stride);
-    std::vector<float> qkv = floats(tokens * columns), rotation(tokens * width), out(tokens * heads * width);
+    std::vector<uint8_t> cache(blocks * stride, 0xff);
+    std::vector<float> qkv = floats(tokens * columns), rotation(tokens * width);
     rotary(context_, positions.data(), floats(width / 2).data(), {rotation.data(), tokens, width});
-    attend(context_, {{qkv.data(), tokens, columns},
-                      {rotation.data(), tokens, width},
-                      positions.data(),
-                      starts.data(),
-                      table,
-                      cache.data(),
-                      blocks,
-                      stride,
-                      heads,
-                      kv_heads,
-                      width,
-                      0.4f,
-                      Table<float>{out.data(), tokens, heads * width}});
-    keep(cache), keep(out);
+    auto attend_from = [&](int first) {
+      const int count = tokens - first;
+      std::vector<float> out(count * heads * width);
+      attend(context_, {{&qkv[first * columns], count, columns},
+                        {&rotation[first * width], count, width},
+                        &positions[first],
+                        starts.data(),
+                        table,
+                        cache.data(),
+                        blocks,
+                        stride,
+                        heads,
+                        kv_heads,
+                        head,
+                        0.4f,
+                        Table<float>{out.data(), count, heads * width}});
+      return out;
+    };
+    const std::vector<float> all = attend_from(0), last = attend_from(tokens - 1);
+    CHECK(std::equal(last.rbegin(), last.rend(), all.rbegin()));
+    keep(cache), keep(all);
   }
 
   void sampling() {
@@ -152,9 +173,9 @@ std::vector<uint8_t> run_trial(const Kernels& kernels, Pool& pool, int seed) {
 // The arguments name tiers that must be among those tested.
 int main(int count, char** arguments) {
   for (int i = 1; i < count; ++i) tier_named(arguments[i]);
-  std::vector<const Kernels*> tiers = supported_tiers();
+  std::vector<const Kernels*> tiers = supported_tiers(), inexact = inexact_tiers();
 #ifdef EXPERTMESH_EMULATE_AVX512
-  tiers = {&avx512::kKernels};
+  tiers = {&avx512::kKernels}, inexact = {&avx512_bf16::kKernels};
 #endif
   static Doors doors[2];
   Pool alone({0}, doors[0], {}), several({0, 1, 2}, doors[1], {});
@@ -164,4 +185,10 @@ int main(int count, char** arguments) {
     for (const Kernels* tier : tiers) CHECK(run_trial(*tier, several, seed) == expected);
   }
   for (const Kernels* tier : tiers) std::printf("%s agrees on %d seeds\n", tier->name, kSeeds);
+  for (const Kernels* tier : inexact) {
+    Context ours(*tier, several), exact(tier_named("portable"), alone);
+    for (int seed = 0; seed < kSeeds; ++seed)
+      Trial(ours, 7 * seed + int(Format::bf16)).compare_bfloat_products(exact);
+    std::printf("%s is within its rounding on %d seeds\n", tier->name, kSeeds);
+  }
 }

@@ -30,6 +30,9 @@ def test_logits_match_transformers(model):
         quality = compare(LLM(model, precision).logits, lambda window: reference(tuple(window)), windows)
         print(f"\n{model} {precision or 'unquantised'}: {quality}")
         assert quality.mean_kl <= most
+    quality = compare(LLM(model, quantize_kv="int8").logits, lambda window: reference(tuple(window)), windows)
+    print(f"\n{model} with an 8-bit KV cache: {quality}")
+    assert quality.mean_kl <= MOST_KL["int8"]
 
 
 @pytest.mark.parametrize(("model", "precision", "workers"), [(GRANITE, "int4", 2), (SMOL, None, 1)])

@@ -33,12 +33,11 @@ def test_one_expert_worker_gives_the_in_process_answer(server, llm):
     assert server.answers(PROMPTS, OPTIONS) == alone(llm)
 
 
-@pytest.mark.parametrize(("workers", "precision"), [(2, "int4"), (3, "int8")])
-def test_more_expert_workers_give_the_in_process_answer(moe, workers, precision):
-    expected = alone(LLM(moe, precision))
-    with Server(
-        moe, "--expert-workers", workers, "--quantize", precision, "--kv-cache-tokens", 576
-    ) as server:
+@pytest.mark.parametrize(("workers", "precision", "cache"), [(2, "int4", "int8"), (3, "int8", None)])
+def test_more_expert_workers_give_the_in_process_answer(moe, workers, precision, cache):
+    expected = alone(LLM(moe, precision, quantize_kv=cache))
+    flags = ["--quantize", precision, "--kv-cache-tokens", 576, *(["--quantize-kv", cache] if cache else [])]
+    with Server(moe, "--expert-workers", workers, *flags) as server:
         server.ready()
         assert sum(worker["service"] == "experts" for worker in server.status()["workers"]) == workers
         assert server.answers(PROMPTS, OPTIONS) == expected

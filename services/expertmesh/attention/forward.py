@@ -27,12 +27,12 @@ class Forward:
         spec = self._spec = model.spec
         self._ops = ops
         workspace = Workspace(ops, config.step_tokens)
-        layout = KvLayout(spec)
-        cache = pool.array(np.uint16, (kv_blocks, layout.block_elements))
+        layout = KvLayout(spec, config)
+        cache = pool.array(np.uint8, (kv_blocks, layout.block_bytes))
         self._embedding = ops.matrix(model.matrix("embedding"))
         self._layers = [
             (
-                SelfAttention(model, layer, ops, workspace, ops.constant(cache[:, part])),
+                SelfAttention(model, layer, ops, workspace, ops.constant(cache[:, part]), layout.bits),
                 feed_forward(model, layer, ops, workspace, experts),
             )
             for layer, part in enumerate(layout.layers)

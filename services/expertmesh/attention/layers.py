@@ -58,32 +58,36 @@ class Norm:
 
 
 class SelfAttention:
-    def __init__(self, model: PackedModel, layer: int, ops: Ops, workspace: Workspace, cache: Buffer) -> None:
+    def __init__(
+        self, model: PackedModel, layer: int, ops: Ops, workspace: Workspace, cache: Buffer, cache_bits: int
+    ) -> None:
         self._ops = ops
-        self._cache = cache
+        self._cache = (cache, cache_bits)
         self._spec = spec = model.spec.layers[layer].attention
         self._residual_scale = model.spec.residual_scale
         self._norm = Norm(model, "attention_norm", layer, ops, workspace)
         self._projections = [ops.matrix(model.matrix(role, layer)) for role in ("query", "key", "value")]
         self._output = ops.matrix(model.matrix("output", layer))
         self._qkv = workspace.get("qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_width)
+        self._kv = workspace.get("kv", 2 * spec.kv_heads * spec.head_width)
         self._attended = workspace.get("attended", spec.heads * spec.head_width)
 
     def add(self, hidden: Buffer, at: Positions) -> None:
-        attended = self._attended[: len(hidden)]
-        self._attend(hidden, at, attended)
+        qkv, attended = self._qkv[: len(hidden)], self._attended[: len(hidden)]
+        self._ops.linear(self._norm(hidden), self._projections, qkv)
+        self._attend(qkv, at, self._spec.heads, attended)
         self._ops.linear(attended, [self._output], hidden, self._residual_scale)
 
     def cache(self, hidden: Buffer, at: Positions) -> None:
         """Stores the tokens' keys and values, and nothing more."""
-        self._attend(hidden, at, None)
+        kv = self._kv[: len(hidden)]
+        self._ops.linear(self._norm(hidden), self._projections[1:], kv)
+        self._attend(kv, at, 0, None)
 
-    def _attend(self, hidden: Buffer, at: Positions, out: Buffer | None) -> None:
-        spec, tokens = self._spec, len(hidden)
-        qkv = self._qkv[:tokens]
-        self._ops.linear(self._norm(hidden), self._projections, qkv)
+    def _attend(self, qkv: Buffer, at: Positions, heads: int, out: Buffer | None) -> None:
+        tokens = len(qkv)
         place = (at.rotation[:tokens], at.positions[:tokens], at.table_starts[:tokens], at.tables)
-        self._ops.attend(qkv, *place, self._cache, spec.heads, spec.kv_heads, spec.scale, out)
+        self._ops.attend(qkv, *place, *self._cache, heads, self._spec.kv_heads, self._spec.scale, out)
 
 
 class FeedForward(Protocol):

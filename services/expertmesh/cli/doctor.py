@@ -16,7 +16,7 @@ def show_host() -> None:
     packed = sum(path.stat().st_size for path in cache_folder().glob("*/*/*"))
     facts = {
         "version": version("expertmesh"),
-        "kernels": f"{kernel_tier()} (this CPU runs {', '.join(_native.tiers())})",
+        "kernels": f"{kernel_tier()} (this CPU runs {', '.join(_native.tiers() + _native.inexact_tiers())})",
         "CPUs allowed": len(os.sched_getaffinity(0)),
         "CPU quota": cpu_quota() or "none",
         "cores to be used": ",".join(map(str, core_budget())),

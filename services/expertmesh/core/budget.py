@@ -17,7 +17,7 @@ def kv_capacity(
     overhead = processes * PROCESS_BYTES
     # Weights are mapped from disk, so a model that does not fit still runs: it leaves the cache a quarter.
     room = max(budget - overhead - weight_bytes, (budget - overhead) // 4)
-    block_bytes = KvLayout(spec).block_bytes
+    block_bytes = KvLayout(spec, config).block_bytes
     needed = blocks_for(config.kv_cache_tokens or FEWEST_KV_TOKENS)
     if room < needed * block_bytes:
         least = overhead + needed * block_bytes + min(weight_bytes, 3 * needed * block_bytes)

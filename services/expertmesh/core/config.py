@@ -16,6 +16,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     quantize: Annotated[
         Precision | None, Meta(description="Quantise the weights. Default: the checkpoint's precision.")
     ] = None
+    quantize_kv: Annotated[
+        Literal["int8"] | None, Meta(description="Halve the KV cache. Default: 16 bits.")
+    ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="Cores for all services together. Default: every physical core allowed."),

@@ -67,12 +67,16 @@ class Ops(Protocol):
         table_starts: Buffer,
         tables: Buffer,
         cache: Buffer,
+        cache_bits: int,
         heads: int,
         kv_heads: int,
         scale: float,
         out: Buffer | None,
     ) -> None:
-        """Rotates queries and keys, caches keys and values, and, given `out`, attends causally."""
+        """Rotates queries and keys, caches keys and values, and, given `out`, attends causally.
+
+        Without `out`, there need be no query heads.
+        """
 
     def route(self, logits: Buffer, experts: Buffer, weights: Buffer) -> None:
         """Writes each token's best experts, and the softmax of their logits."""

@@ -34,5 +34,9 @@ class Segment:
         """Takes the memory now, where failing is an OSError and not a SIGBUS."""
         os.posix_fallocate(self.descriptor, offset, size)
 
+    def touch(self, offset: int, size: int) -> None:
+        """Has the kernel zero a committed part now, and not page by page as it is first used."""
+        self.array(np.uint8, (size,), offset)[:: mmap.PAGESIZE].max()
+
     def array(self, dtype: DTypeLike, shape: tuple[int, ...], offset: int = 0) -> NDArray[Any]:
         return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)

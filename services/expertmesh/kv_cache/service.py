@@ -11,6 +11,6 @@ from expertmesh.transport.blocks import BlockStoreServer
 
 def start(deployment: Deployment, plan: WorkerPlan) -> Service:
     spec = PackedModel(Path(deployment.model_folder)).spec
-    worker = KvCacheWorker(KvLayout(spec), deployment.kv_blocks)
+    worker = KvCacheWorker(KvLayout(spec, deployment.config), deployment.kv_blocks)
     server = BlockStoreServer(worker, worker.pool, deployment.address("kv_cache", plan.index), worker.prepare)
     return Service(server.run, {"capacity_tokens": str(deployment.kv_blocks * BLOCK_POSITIONS)})

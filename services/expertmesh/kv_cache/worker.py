@@ -19,8 +19,12 @@ class KvCacheWorker(BlockAllocator):
         self._committed = 0
 
     def prepare(self) -> bool:
-        """While no request runs, commits a slab that the next would wait for. Returns whether it did."""
-        return not self.in_use and self.grow_towards(RESERVE_BYTES // self._block_bytes)
+        """While no request runs, readies a slab that the next would wait for. Returns whether it did."""
+        start = self._committed * self._block_bytes
+        if self.in_use or not self.grow_towards(RESERVE_BYTES // self._block_bytes):
+            return False
+        self.pool.touch(start, self._committed * self._block_bytes - start)
+        return True
 
     def _commit_slab(self) -> range:
         blocks = min(max(1, SLAB_BYTES // self._block_bytes), self._capacity - self._committed)

@@ -22,7 +22,7 @@ ALIGNMENT = 64
 
 def kernel_tier() -> str:
     """The best tier that this CPU runs, unless EXPERTMESH_KERNELS names another."""
-    tiers = _native.tiers()
+    tiers = _native.tiers() + _native.inexact_tiers()
     tier = os.environ.get("EXPERTMESH_KERNELS") or tiers[0]
     if tier not in tiers:
         raise ConfigError(f"EXPERTMESH_KERNELS is {tier!r}, but this CPU runs only {' and '.join(tiers)}")

@@ -60,7 +60,8 @@ def quality(
     tokens = llm.tokenizer.encode(content)
     if len(tokens) < windows * window:
         raise ConfigError(f"the text has {len(tokens)} tokens, too few for {windows} windows of {window}")
-    reference = LLM(model, **options | {"quantize": None}) if config.quantize else llm
+    exact = options | {"quantize": None, "quantize_kv": None}
+    reference = llm if exact == options else LLM(model, **exact)
     runs = [tokens[start : start + window] for start in range(0, windows * window, window)]
     result = compare(llm.logits, reference.logits, runs)
     _show([asdict(result) | {"weights_mb": round(llm.weight_bytes / 1e6)}], as_json, ".4f")
