@@ -34,8 +34,8 @@ class Row(NamedTuple):
     name: str
     setup: Setup
     case: Case
-    ceiling: int  # tokens a second that the bandwidth and arithmetic of two Zen 3 cores allow
-    target: float  # times the fastest peer
+    ceiling: int | None = None  # tokens a second that the bandwidth and arithmetic of two Zen 3 cores allow
+    target: float = 1.0  # times the fastest peer
 
 
 INT4 = Setup(MOE, ("--quantize", "int4"), "moe-q4_k_m.gguf")
@@ -56,6 +56,15 @@ ROWS = [
     Row("bf16, decode, one stream", BF16, ONE_STREAM, 40, 1.15),
     Row("Dense 8-bit, prompt of 512", DENSE_INT8, PROMPT, 1600, 1.5),
     Row("Dense 8-bit, decode, one stream", DENSE_INT8, ONE_STREAM, 238, 1.3),
+]
+SWEEP = [
+    Row(f"{precision}, {name}", setup, case)
+    for precision, setup in {"4-bit": INT4, "8-bit": INT8, "bf16": BF16}.items()
+    for name, case in [
+        *((f"prompt of {length}", Case(length, 1, 0)) for length in (1, 2, 4, 16, 64, 256, 1024)),
+        *((f"long prompt of {length}", Case(length, 1, 0)) for length in (8192, 16384) if setup is INT4),
+        *((f"{streams} streams", Case(16, streams, 16)) for streams in (2, 4, 8, 32, 64)),
+    ]
 ]
 
 
@@ -103,7 +112,7 @@ def print_table(rows: list[Row], runs: dict[str, dict[str, list[float]]], peers:
             f"{ours / max(theirs):.2f}",
             f"{row.target:.2f}",
         ]
-        print(f"| {row.name} |", " | ".join(cells), f"| {ours / row.ceiling:.0%} |")
+        print(f"| {row.name} |", " | ".join(cells), f"| {ours / row.ceiling:.0%} |" if row.ceiling else "| |")
 
 
 def main() -> None:
@@ -119,13 +128,14 @@ def main() -> None:
     names = ", ".join(sorted({row.setup.peer_weights for row in ROWS}))
     parser.add_argument("--weights", type=Path, required=True, help=f"a folder with {names}")
     parser.add_argument("--text", type=Path, help="where expertmesh's prompts come from")
+    parser.add_argument("--sweep", action="store_true", help="other lengths and numbers of streams")
     parser.add_argument("--rows", default="", help="a regular expression that picks rows by name")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="write every measurement here")
     options = parser.parse_args()
 
     peers = [Peer(name, Path(folder), *flags) for name, folder, *flags in options.peer]
-    rows = [row for row in ROWS if re.search(options.rows, row.name)]
+    rows = [row for row in (SWEEP if options.sweep else ROWS) if re.search(options.rows, row.name)]
     runs = defaultdict(lambda: defaultdict(list))
     for _ in range(options.rounds):
         for row, engine, rate in run_round(rows, peers, options.weights, sample_text(options.text)):
