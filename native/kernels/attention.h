@@ -30,8 +30,7 @@ class SegmentAttention {
   }
 
   void run() {
-    for (; fetched_ < layout_.keys_at(); fetched_ += kCacheLine)
-      for (const uint8_t* head : following_) __builtin_prefetch(head + fetched_);
+    while (fetched_ < layout_.keys_at()) prefetch(kCacheLine);
     for (int offset = 0; offset < length_; offset += kLanes) {
       store(value_scales_ + offset, load(scales(offset) + kBlockPositions));
       for_each_row_tile([&](auto count, auto prefetch, int row) { score<count(), prefetch()>(row, offset); });
@@ -56,6 +55,11 @@ class SegmentAttention {
   }
   const Code* codes(int offset, int at) const {
     return reinterpret_cast<const Code*>(heads_[offset / kBlockPositions] + at);
+  }
+
+  EXPERTMESH_INLINE void prefetch(int bytes) {
+    for (const uint8_t* head : following_) __builtin_prefetch(head + fetched_);
+    fetched_ += bytes;
   }
 
   template <class Tile>
@@ -83,7 +87,7 @@ class SegmentAttention {
         hold(sums[i]);
       }
     }
-    if constexpr (Prefetch) fetched_ += kStrip * sizeof(Code) / kBlocks;
+    if constexpr (Prefetch) fetched_ += kStrip * sizeof(Code) / kBlocks * 7 / 8;  // `weigh` fetches the rest
   }
 
   // Scores 16 positions, in units of each query's scale.
@@ -106,6 +110,7 @@ class SegmentAttention {
     const Floats unit = splat(task_.query_scales[row]), peak = splat(peaks_[row]);
     Floats sum = splat(0), total = splat(0), heaviest = splat(0);
     auto add = [&](int at, auto mask) __attribute__((always_inline)) {
+      if (row < first_row_ + 2) prefetch(layout_.code_bytes() / 128);
       const Floats share = mask(exp2((load(scores + at) - peak) * unit));
       const Floats weight = mask(share * load(value_scales_ + at));
       store(scores + at, weight);
