@@ -29,7 +29,7 @@ def ours(shape: Shape, format: str, sizes: list[int]) -> list[float]:
     def copies(rows: int, columns: int) -> list[PackedMatrix]:
         weights = random.standard_normal((rows, columns), np.float32) / np.float32(columns**0.5)
         data = pack_matrix(weights, format, ops.quantize).view(np.uint8)
-        bank = ops.empty((shape.experts, len(data)), np.uint8)
+        bank = ops.empty((shape.stored, len(data)), np.uint8)
         bank[:] = data
         return [PackedMatrix(copy, format, rows, columns) for copy in bank]
 
@@ -37,23 +37,30 @@ def ours(shape: Shape, format: str, sizes: list[int]) -> list[float]:
     bank = ops.expert_bank(list(zip(gate_ups, downs, strict=True)))
 
     def prepare(hidden, experts, weights):
-        experts, out = experts.astype(np.int32), ops.empty(hidden.shape, np.float64)
-        out[:] = 0
-        return lambda: ops.mix_experts(bank, hidden, experts, weights, out)
+        experts, out = experts.astype(np.int32), np.zeros_like(hidden)
+        partial = ops.empty(hidden.shape, np.float64)
+        partial[:] = 0
+
+        def call():
+            ops.mix_experts(bank, hidden, experts, weights, partial)
+            ops.add_partials([partial], 1.0, out)
+
+        return call
 
     with ops.pinned():
         return [time_layer(shape, tokens, prepare) for tokens in sizes]
 
 
 def theirs(python: str, name: str, method: str, threads: int, sizes: list[int]) -> list[float] | None:
-    """In a process of its own, as its threads spin. None if it cannot run this shape."""
+    """In a process of its own, as its threads spin. None if it refuses this shape."""
     script = Path(__file__).with_name("kt_layer.py")
     done = subprocess.run(
         [python, script, name, method, *map(str, (threads, *sizes))], capture_output=True, text=True
     )
-    if done.returncode:
-        print(f"{name}, {method}: {done.returncode} {done.stderr.strip().splitlines()[-1:]}", file=sys.stderr)
+    if "must be divisible" in done.stderr:
         return None
+    if done.returncode:
+        sys.exit(f"the peer failed on {name} with {method}:\n{done.stderr}")
     return json.loads(re.search(r"^milliseconds (.*)$", done.stdout, re.MULTILINE)[1])
 
 

@@ -27,14 +27,14 @@ def matrices(shape: Shape, method: str):  # [gate, up, down][experts][bytes or b
         weights, size, scales = GGUF_BLOCKS[method]
         one = random.integers(256, size=(count // weights, size), dtype=np.uint8)
         one[:, :scales].view(np.float16)[:] = 1e-4
-    return np.tile(one.ravel(), (3, shape.experts, 1))
+    return np.tile(one.ravel(), (3, shape.stored, 1))
 
 
 def load(shape: Shape, method: str, pool, most_tokens: int):
     """Returns the layer, and the arrays that it may still point into."""
-    on_gpu, weights = np.zeros(shape.experts, bool), matrices(shape, method)
-    scales = np.full((3, shape.experts, shape.width * shape.inner // RAW_GROUP), bfloats(0.01))
-    config = kt.moe.MOEConfig(shape.experts, shape.chosen, shape.width, shape.inner, on_gpu.ctypes.data)
+    on_gpu, weights = np.zeros(shape.stored, bool), matrices(shape, method)
+    scales = np.full((3, shape.stored, shape.width * shape.inner // RAW_GROUP), bfloats(0.01))
+    config = kt.moe.MOEConfig(shape.stored, shape.chosen, shape.width, shape.inner, on_gpu.ctypes.data)
     config.layer_idx, config.pool, config.max_len = 0, pool.backend_, most_tokens
     for role, matrix, scale in zip(("gate", "up", "down"), weights, scales, strict=True):
         if method in GGUF_BLOCKS:
@@ -53,7 +53,7 @@ def load(shape: Shape, method: str, pool, most_tokens: int):
         kind = getattr(kt.moe, "AMXInt4_KGroup_MOE", None) or kt.moe.AVX2RawInt4_MOE
     else:
         kind = getattr(kt.moe, "AMXBF16_MOE", None) or kt.moe.AVX2BF16_MOE
-    layer, order = kind(config), np.arange(shape.experts)
+    layer, order = kind(config), np.arange(shape.stored)
     pool.submit(layer.load_weights_task(order.ctypes.data))
     pool.sync()
     return layer, (on_gpu, weights, scales, order)

@@ -12,7 +12,13 @@ namespace expertmesh::EXPERTMESH_TIER {
 // value at most the largest value times the sum of the weights.
 constexpr float kLongest = 46000;
 constexpr float kLargestValue = 8191;
-constexpr float kMostWeight = (1 << 18) - 256;
+constexpr float kMostWeight = (1 << 18) - kAttentionSegment;
+// Rounding adds at most a half to each weight, and to each of a head's numbers: 32 to the widest's length.
+static_assert(kWidestHead <= 64 * 64 && (kLongest + 32) * (kLongest + 32) < 0x1p31f);
+static_assert(kLargestValue * (kMostWeight + kAttentionSegment / 2) < 0x1p31f);
+
+// Keeps scales, and so scores and results, finite.
+EXPERTMESH_INLINE Floats saturate(Floats values) { return clamp(values, -0x1p48f, 0x1p48f); }
 
 template <class Code>
 constexpr float kLargestCode = std::numeric_limits<Code>::max();
@@ -51,25 +57,28 @@ inline float scale_for(const float* values, int count, float largest, float long
   constexpr float kFinest = 0x1p-24f;  // a softmax weight times this is still a normal number
   Floats peak = splat(0), squares = splat(0);
   for (int i = 0; i < count; i += kLanes) {
-    const Floats part = load(values + i, count - i);
+    const Floats part = saturate(load(values + i, count - i));
     peak = max(abs(part), peak), squares = fma(part, part, squares);
   }
   const Floats fitting =
       max(splat(max_of(peak) / largest), splat(__builtin_sqrtf(sum_of(squares)) / longest));
-  return first(round_up_to_bfloat(clamp(fitting, kFinest, 1 / kFinest)));
+  return first(round_up_to_bfloat(max(fitting, splat(kFinest))));
 }
 
 template <class Code>
-EXPERTMESH_INLINE void encode(Floats values, float scale, float largest, Code* out) {
-  store(out, clamp(round(values * splat(1 / scale)), -largest, largest));
+EXPERTMESH_INLINE void encode(Floats values, float scale, Code* out) {
+  store(out, saturate(values) * splat(1 / scale));
 }
 
 inline float encode_query(const CachedHead& layout, float* query, int row, Strip* codes) {
   const int gain = spread_head(layout, query);
   const float scale = scale_for(query, layout.padded(), kLargestCode<int16_t>, kLongest);
-  for (int i = 0; i < layout.padded(); i += kLanes)
-    encode(load(query + i), scale, kLargestCode<int16_t>, codes[i / kLanes][row]);
-  return scale / gain;
+  Floats sum = splat(0);
+  for (int i = 0; i < layout.padded(); i += kLanes) {
+    encode(load(query + i), scale, codes[i / kLanes][row]);
+    sum = sum + load(query + i);
+  }
+  return scale / gain + sum_of(sum) * 0;  // no code can hold a NaN, so the scale does
 }
 
 template <class Code>
@@ -88,10 +97,10 @@ void cache_codes(const CachedHead& layout, float* key, const float* value, int s
   Code* values = reinterpret_cast<Code*>(head + layout.values_at()) + slot / 2 * 2 * kLanes + slot % 2;
   for (int i = 0; i < padded; i += kLanes) {
     Code codes[kLanes];
-    encode(load(key + i), key_scale, kLargestCode<Code>, codes);
+    encode(load(key + i), key_scale, codes);
     for (int lane = 0; lane < kLanes; lane += 2)
       std::memcpy(keys + (i + lane) * kLanes, codes + lane, 2 * sizeof(Code));
-    encode(load(value + i, layout.width - i), value_scale, kLargest, codes);
+    encode(load(value + i, layout.width - i), value_scale, codes);
     for (int lane = 0; lane < kLanes; ++lane) values[i * kBlockPositions + 2 * lane] = codes[lane];
   }
 }

@@ -107,7 +107,7 @@ __attribute__((noinline)) void one_tile(const Product& product, Strands<Runs>& s
   code_tile<Bits, Count, Span>(product, strands, first_input);
 }
 
-// Most of a long prompt's time is spent here. The copies and the constant stay in registers, for 3% of it.
+// Most of a long prompt's time is spent here. Copies and a constant block size can stay in registers.
 template <int Bits>
 __attribute__((noinline)) void full_tiles(const Product product, Strands<1>& strands, int inputs) {
   Strands<1> copy = strands;
@@ -130,7 +130,7 @@ void unpack_panel(const Matrix& matrix, const uint8_t* panel, uint8_t* out) {
 }
 
 // Splits `count` panels of a product evenly into Runs, and calls body(strands) for each step along them.
-// The cursors start `lead` bytes ahead, and are get through a block in `paces` paces.
+// The cursors start `lead` bytes ahead, and get through a block in `paces` paces.
 template <int Runs, class Body>
 EXPERTMESH_INLINE void for_each_panel(const Product& product, int first, int count, size_t lead, int paces,
                                       Body body) {

@@ -42,9 +42,10 @@ struct InputTrailer {
 // Inputs are scaled so that no value, and no sum of values 2i and 2i + 1, exceeds this. Rounded, a pair
 // is at most 128: its products with 8-bit weights fit in 16 bits, and so do 16 pairs' with 4-bit weights.
 constexpr int kPairLimit = 127;
-// For 5 and 6 bits, a group's positive values in half a span also sum to no more than this, and so do its
-// negative ones. Rotated inputs seldom reach it, and 16 bits then hold half a span's products.
-constexpr int kSumLimit = 32767 / 63 - kSpan / 8;
+// For 5 and 6 bits, a group's 16 values in half a span also sum, by sign, to no more than this, which
+// rotated inputs seldom reach. Rounded, that allows half a span at 6 bits, and a whole one at 5.
+constexpr int kSumLimit = 512;
+static_assert((kSumLimit + 16 / 2) * 63 <= 32767 && 2 * (kSumLimit + 16 / 2) * 31 <= 32767);
 
 struct Matrix {
   const uint8_t* data;

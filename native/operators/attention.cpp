@@ -143,13 +143,18 @@ class QueryAttention {
   HeadAttention task_;
 };
 
-// Whether threads that take whole tasks would finish within an eighth of the time of equal shares.
-bool divide_evenly(const std::vector<Queries>& tasks, int threads) {
+// Whether threads that took whole tasks would be an eighth slower than with equal shares, and the partials
+// of every segment fit in little memory.
+bool worth_splitting(const std::vector<Queries>& tasks, const CachedHead& head, int threads) {
+  constexpr int64_t kMostPartialBytes = 16 << 20;
   int64_t total = 0, longest = 1;
+  int rows = 0;
   for (const Queries& task : tasks)
-    total += task.segments, longest = std::max<int64_t>(longest, task.segments);
+    total += task.segments, longest = std::max<int64_t>(longest, task.segments),
+                            rows = std::max(rows, task.count);
   const int64_t round = longest * threads;
-  return threads == 1 || longest <= 2 || 8 * ((total + round - 1) / round) * round <= 9 * total;
+  const bool uneven = threads > 1 && longest > 2 && 8 * ((total + round - 1) / round) * round > 9 * total;
+  return uneven && total * rows * partial_size(head.padded()) * int64_t{sizeof(float)} <= kMostPartialBytes;
 }
 
 // A task takes some queries through all their segments.
@@ -224,8 +229,9 @@ void attend(Context& context, const PagedAttention& attention) {
              .first = std::max(0, end - kAttentionRows),
              .count = std::min(end, kAttentionRows),
              .segments = attention.positions[run.first + (end - 1) / group] / kAttentionSegment + 1});
-  (divide_evenly(tasks, context.pool.threads()) ? attend_by_queries : attend_by_segments)(context, attention,
-                                                                                          tasks);
+  if (worth_splitting(tasks, attention.head, context.pool.threads()))
+    return attend_by_segments(context, attention, tasks);
+  attend_by_queries(context, attention, tasks);
 }
 
 }  // namespace expertmesh

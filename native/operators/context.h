@@ -65,11 +65,6 @@ class Context {
   // Prepares each row of `values` as an input of `matrix`. They last until the next call.
   const uint8_t* const* prepare(const Matrix& matrix, Table<const float> values) {
     inputs_.resize(values.rows);
-    if (!matrix.quantized() && matrix.rows <= 256) {  // too few products to pay for a copy
-      for (int row = 0; row < values.rows; ++row)
-        inputs_[row] = reinterpret_cast<const uint8_t*>(values[row]);
-      return inputs_.data();
-    }
     const size_t stride = input_stride(matrix);
     prepared_.reserve(values.rows * stride);
     for_each_row(values.rows, [&](int row, int) {

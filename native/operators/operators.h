@@ -23,8 +23,8 @@ void take_rows(Table<const float> values, const int32_t* rows, Table<float> out)
 void rotary(Context& context, const int32_t* positions, const float* frequencies, Table<float> out);
 
 struct PagedAttention {
-  Table<const float> qkv;       // [tokens][(heads + 2 * kv_heads) * head_width]
-  Table<const float> rotation;  // [tokens][head_width]
+  Table<const float> qkv;       // [tokens][(heads + 2 * kv_heads) * head.width]
+  Table<const float> rotation;  // [tokens][head.width]
   const int32_t* positions;     // [tokens]
   const int32_t* table_starts;  // [tokens]: where the token's sequence starts in `tables`
   std::span<const int32_t> tables;
@@ -34,7 +34,7 @@ struct PagedAttention {
   int heads, kv_heads;
   CachedHead head;
   float scale;
-  std::optional<Table<float>> out;  // [tokens][heads * head_width]
+  std::optional<Table<float>> out;  // [tokens][heads * head.width]
 };
 // Caches the tokens' keys and values, then attends if there is an `out`. A sequence's tokens are in order.
 void attend(Context& context, const PagedAttention& attention);

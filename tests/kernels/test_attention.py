@@ -79,12 +79,14 @@ def test_attention_is_right_and_the_same_however_it_is_chunked(
 @pytest.mark.parametrize("bits", [16, 8])
 def test_the_largest_sums_fit_in_32_bits(ops, bits):
     # Equal weights of 1023 steps or more, which all round one way, on values of the largest code.
-    qkv = np.tile(np.repeat(np.float32([0, 1, -1000]), 128), (256, 1))
-    assert_allclose(attend(ops, qkv, 1, 1, 128, 256, bits), -1000, rtol=0.5 / 1023 + 0.5 / STEPS[bits])
+    qkv = np.tile(np.repeat(np.float32([0, 1, -STEPS[bits]]), 128), (256, 1))
+    assert_allclose(attend(ops, qkv, 1, 1, 128, 256, bits), -STEPS[bits], rtol=0.5 / 1023)
     # A query that lies along its key.
     qkv = np.ones((2, 3 * 128), np.float32)
     qkv[0, 128:] = 0
     assert relative_error(attend(ops, qkv, 1, 1, 128, 2, bits), reference(qkv, 1, 1, 128)) < ERROR[bits]
+    qkv[1] = 1e13
+    assert_allclose(attend(ops, qkv, 1, 1, 128, 2, bits)[1], 1e13, rtol=1 / STEPS[bits])
 
 
 def test_eight_bits_bear_a_key_with_one_large_dimension(ops, normal):
@@ -106,6 +108,14 @@ def test_extreme_numbers_stay_finite(ops, portable, normal, bits):
     out = attend(ops, qkv, 1, 1, 16, 40, bits)
     assert np.isfinite(out).all()
     assert_array_equal(out, attend(portable, qkv, 1, 1, 16, 1, bits))
+    assert_allclose(abs(attend(ops, qkv[-1:], 1, 1, 16, 1, bits)), 2.0**48, rtol=1 / STEPS[bits])
+
+
+def test_a_query_that_is_not_a_number_spoils_its_own_result_only(ops, normal):
+    qkv = normal(300, 48)
+    expected = attend(ops, qkv, 1, 1, 16, 300)
+    qkv[280, 5] = expected[280] = np.nan
+    assert_array_equal(attend(ops, qkv, 1, 1, 16, 300), expected)
 
 
 @pytest.mark.parametrize(

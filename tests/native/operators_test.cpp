@@ -38,6 +38,7 @@ class Trial {
 
   std::vector<uint8_t> run() {
     dense();
+    largest_codes();
     experts();
     attention();
     sampling();
@@ -87,6 +88,26 @@ class Trial {
     for (int count : {tokens, 1})
       linear(context_, {normed.data(), count, width}, matrices, 0.5f, {out.data(), count, rows});
     keep(out);
+  }
+
+  // Inputs that rotate to one sign throughout, on weights whose codes are all at their maximum.
+  void largest_codes() {
+    const Matrix weights[] = {matrix(kLanes, kLargestBlock)};
+    if (!weights[0].quantized()) return;
+    const int size = span_bytes(weights[0].bits());
+    for (int at = kScaleBytes; at < int(weights[0].bytes()); at += size) {
+      std::fill_n(&matrices_.back()[at], kGroupBytes, 0);
+      std::fill_n(&matrices_.back()[at + kGroupBytes], size - kGroupBytes, 255);
+    }
+    std::vector<int32_t> ids(kLanes);
+    std::vector<float> values(kLanes * kLargestBlock), out(kLanes * kLanes);
+    embed(context_, weights[0], ids.data(), 1, {values.data(), kLanes, kLargestBlock});
+    const float square =
+        std::inner_product(values.begin(), values.begin() + kLargestBlock, values.begin(), 0.0f);
+    for (int count : {1, kLanes}) {
+      linear(context_, {values.data(), count, kLargestBlock}, weights, {}, {out.data(), count, kLanes});
+      CHECK(std::abs(out[0] / square - 1) <= 0.5f / (kSumLimit / 16));  // the rounding of one input
+    }
   }
 
   void experts() {
