@@ -114,6 +114,7 @@ void combine(Context& context, const Assignments& assignments, const std::vector
   const int task_panels = 2 * std::clamp(shape.panels() / (4 * context.pool.threads()), 1, 8);
   const int width = task_panels * kLanes;
   context.reserve(&Context::Local::results, assignments.largest_group * width * sizeof(float));
+  context.reserve(&Context::Local::sums, size_t(out.rows) * width * sizeof(double));
   context.reserve(&Context::Local::unpacked, shape.unpacked_bytes());
 
   context.pool.run(ceil_div(shape.panels(), task_panels), [&](int task, int thread) {
@@ -122,7 +123,8 @@ void combine(Context& context, const Assignments& assignments, const std::vector
               count = std::min(width, shape.rows - first);
     Context::Local& local = context.locals[thread];
     const Table<float> results{local.results.as<float>(), assignments.largest_group, width};
-    for (int token = 0; token < out.rows; ++token) std::fill_n(out[token] + first, count, 0.0);
+    const Table<double> sums{local.sums.as<double>(), out.rows, width};  // denser in the cache than `out`
+    std::fill(sums.data, sums[sums.rows], 0.0);
     for (const auto& group : assignments.groups) {
       const Expert* next = assignments.after(group);
       context.kernels.multiply(
@@ -138,8 +140,9 @@ void combine(Context& context, const Assignments& assignments, const std::vector
           local.unpacked.as<uint8_t>());
       for (int i = 0, pair = group.first; i < group.count; ++i, ++pair)
         context.kernels.add_fixed_point(results[i], assignments.weights[pair], count,
-                                        out[assignments.tokens[pair]] + first);
+                                        sums[assignments.tokens[pair]]);
     }
+    for (int token = 0; token < out.rows; ++token) std::copy_n(sums[token], count, out[token] + first);
   });
 }
 

@@ -35,7 +35,7 @@ class Segment:
         os.posix_fallocate(self.descriptor, offset, size)
 
     def touch(self, offset: int, size: int) -> None:
-        """Has the kernel zero a committed part now, and not page by page as it is first used."""
+        """Has the kernel zero and map a committed part now, and not page by page as it is first used."""
         self.array(np.uint8, (size,), offset)[:: mmap.PAGESIZE].max()
 
     def array(self, dtype: DTypeLike, shape: tuple[int, ...], offset: int = 0) -> NDArray[Any]:

@@ -89,6 +89,7 @@ def _offsets(layout: Layout) -> list[int]:
 
 
 def _views(segment: Segment, layout: Layout) -> tuple[NDArray[np.uint8], Tensors]:
+    segment.touch(0, _offsets(layout)[-1])
     places = zip(layout, _offsets(layout), strict=False)
     tensors = [segment.array(dtype, shape, offset) for (dtype, shape), offset in places]
     return segment.array(np.uint8, (_native.MAILBOX_BYTES,)), tensors
