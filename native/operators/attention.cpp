@@ -61,7 +61,7 @@ void cache_tokens(Context& context, const PagedAttention& attention, const std::
       for (int i = 0; i < tokens; ++i) {
         const float* key = attention.qkv[first + i] + (attention.heads + head) * width;
         const float* value = key + attention.kv_heads * width;
-        prefetch(key + width, width), prefetch(value + width, width);
+        prefetch(key + width, width), prefetch(value + width, width);  // the next head's, and its place
         if (tokens == kBlockPositions)
           prefetch(cached + attention.head.bytes() + i * attention.head.bytes() / tokens,
                    attention.head.bytes() / tokens);
