@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,7 @@ class Peer:
 
     def tokens_per_second(self, weights: Path, case: Case, threads: int) -> float:
         """Decode speed if the case generates, and otherwise prefill speed."""
-        common = ["-m", str(weights), "-t", str(threads)]
+        common = ["-m", str(weights.resolve()), "-t", str(threads)]
         return self._batched(common, case) if case.streams > 1 else self._single(common, case)
 
     def _single(self, common: list[str], case: Case) -> float:
@@ -46,7 +47,8 @@ class Peer:
 
     def _run(self, tool: str, arguments: list[str], check: bool = True, with_log: bool = False) -> str:
         log = subprocess.STDOUT if with_log else subprocess.DEVNULL
-        command = [self.folder / tool, *arguments]
-        return subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=log, errors="replace", check=check
-        ).stdout
+        command = [self.folder.resolve() / tool, *arguments]
+        with tempfile.TemporaryDirectory() as folder:  # the tools leave logs where they run
+            return subprocess.run(
+                command, cwd=folder, stdout=subprocess.PIPE, stderr=log, errors="replace", check=check
+            ).stdout
