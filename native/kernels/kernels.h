@@ -75,7 +75,7 @@ struct Kernels {
   void (*rms_norm)(const float* values, const float* weight, int count, float epsilon, float* out);
   // out = silu(gate) * up, where `gate_up` alternates 16 gates and 16 ups.
   void (*swiglu)(const float* gate_up, int count, float* out);
-  // sums += weight * values, in fixed point.
+  // sums += weight * values, in fixed point. `sums` is padded to a multiple of 16.
   void (*add_fixed_point)(const float* values, float weight, int count, double* sums);
   float (*largest)(const float* values, int count);
   // out = exp((values - peak) * scale); returns their sum.

@@ -27,9 +27,7 @@ inline void swiglu(const float* gate_up, int count, float* out) {
 
 inline void add_fixed_point(const float* values, float weight, int count, double* sums) {
   const Floats scale = splat(weight * kFixedPointOne);
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) add_to(sums + i, round(load(values + i) * scale));
-  for (; i < count; ++i) sums[i] += first(round(splat(values[i]) * scale));
+  for (int i = 0; i < count; i += kLanes) add_to(sums + i, round(load(values + i, count - i) * scale));
 }
 
 inline float largest(const float* values, int count) {

@@ -1,5 +1,7 @@
 """Core and memory budgets, on made-up hosts."""
 
+import math
+import mmap
 import os
 from pathlib import Path
 
@@ -115,10 +117,11 @@ def test_the_pool_takes_memory_a_slab_at_a_time_and_only_while_there_is_some(spe
 
     assert committed() == 0
     cache.allocate(1)
-    assert committed() == pytest.approx(worker.SLAB_BYTES, abs=KvLayout(spec, EngineConfig()).block_bytes)
+    block = KvLayout(spec, EngineConfig()).block_bytes
+    assert committed() == math.ceil(worker.SLAB_BYTES // block * block / mmap.PAGESIZE) * mmap.PAGESIZE
     assert not cache.prepare()
     monkeypatch.setattr(worker, "available_memory", lambda: worker.HEADROOM_BYTES)
-    assert len(cache.allocate(10**5)) == worker.SLAB_BYTES // KvLayout(spec, EngineConfig()).block_bytes - 1
+    assert len(cache.allocate(10**5)) == worker.SLAB_BYTES // block - 1
 
 
 @pytest.mark.parametrize(
@@ -143,4 +146,6 @@ def test_an_even_placement_holds_each_expert_once(spec, workers):
 
 def test_an_idle_pool_commits_a_bounded_reserve(spec):
     cache = worker.KvCacheWorker(KvLayout(spec, EngineConfig()), capacity=10**6)
-    assert len(list(iter(cache.prepare, False))) - worker.RESERVE_BYTES // worker.SLAB_BYTES in (0, 1)
+    block = KvLayout(spec, EngineConfig()).block_bytes
+    slabs = math.ceil((worker.RESERVE_BYTES // block) / (worker.SLAB_BYTES // block))
+    assert len(list(iter(cache.prepare, False))) == slabs

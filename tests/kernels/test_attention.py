@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from expertmesh import _native
 from expertmesh.core.kv_layout import blocks_for
+from tests.support.errors import relative_error
 
 # heads, kv heads, width, tokens
 SHAPES = [(1, 1, 2, 5), (6, 2, 18, 300), (4, 2, 64, 530), (28, 1, 80, 70), (3, 1, 128, 800)]
@@ -58,10 +59,6 @@ def reference(qkv, heads, kv_heads, width):
     keys, values = (np.repeat(x, heads // kv_heads, axis=1) for x in (rotate(keys), values))
     weights = np.tril(np.exp(np.einsum("thd,shd->hts", rotate(queries), keys) * width**-0.5))
     return np.einsum("hts,shd->thd", weights / weights.sum(-1, keepdims=True), values).reshape(tokens, -1)
-
-
-def relative_error(ours, exact):
-    return np.linalg.norm(ours - exact) / np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("bits", [16, 8])

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.support.errors import relative_error
+
 FORMATS = ["f32", "f16", "bf16", "q4", "q5", "q6", "q8"]
 SHAPES = [(1, 1), (17, 63), (49, 576), (33, 384), (130, 1024)]
 # The root-mean-square error that each format may leave in Gaussian weights. Covering groups of 32 with
@@ -11,10 +13,6 @@ WEIGHT_ERROR = {"f32": 0, "f16": 2**-11, "bf16": 2**-8} | {
 }
 # A pair of inputs reaches about 4 deviations in 127 steps, and rounding leaves step / sqrt(12).
 INPUT_ERROR = 0.011
-
-
-def relative_error(ours, exact):
-    return np.linalg.norm(ours - exact) / np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("format", FORMATS)

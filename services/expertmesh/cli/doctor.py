@@ -4,8 +4,7 @@ import os
 from importlib.metadata import version
 from pathlib import Path
 
-from expertmesh import _native
-from expertmesh.backends.cpu.ops import kernel_tier
+from expertmesh.backends.cpu.ops import kernel_tier, runnable_tiers
 from expertmesh.core.errors import format_bytes
 from expertmesh.core.host import available_memory, core_budget, cpu_quota
 from expertmesh.models.cache import cache_folder
@@ -16,7 +15,7 @@ def show_host() -> None:
     packed = sum(path.stat().st_size for path in cache_folder().glob("*/*/*"))
     facts = {
         "version": version("expertmesh"),
-        "kernels": f"{kernel_tier()} (this CPU runs {', '.join(_native.tiers() + _native.inexact_tiers())})",
+        "kernels": f"{kernel_tier()} (this CPU runs {', '.join(runnable_tiers())})",
         "CPUs allowed": len(os.sched_getaffinity(0)),
         "CPU quota": cpu_quota() or "none",
         "cores to be used": ",".join(map(str, core_budget())),

@@ -10,6 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 
+def touch_pages(data: NDArray[np.uint8]) -> None:
+    """Takes the page faults of mapped bytes now, and not in the first request that needs them."""
+    data[:: mmap.PAGESIZE].max()
+
+
 class Segment:
     def __init__(self, descriptor: int) -> None:
         """Maps a segment, and takes over its descriptor."""
@@ -33,10 +38,6 @@ class Segment:
     def commit(self, offset: int, size: int) -> None:
         """Takes the memory now, where failing is an OSError and not a SIGBUS."""
         os.posix_fallocate(self.descriptor, offset, size)
-
-    def touch(self, offset: int, size: int) -> None:
-        """Has the kernel zero and map a committed part now, and not page by page as it is first used."""
-        self.array(np.uint8, (size,), offset)[:: mmap.PAGESIZE].max()
 
     def array(self, dtype: DTypeLike, shape: tuple[int, ...], offset: int = 0) -> NDArray[Any]:
         return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)

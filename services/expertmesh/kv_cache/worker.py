@@ -1,8 +1,10 @@
 """The KV pool: address space for all of it at once, and memory a slab at a time."""
 
+import numpy as np
+
 from expertmesh.core.host import available_memory
 from expertmesh.core.kv_layout import KvLayout
-from expertmesh.core.segment import Segment
+from expertmesh.core.segment import Segment, touch_pages
 from expertmesh.kv_cache.allocator import BlockAllocator
 
 SLAB_BYTES = 8 * 2**20
@@ -23,7 +25,7 @@ class KvCacheWorker(BlockAllocator):
         start = self._committed * self._block_bytes
         if self.in_use or not self.grow_towards(RESERVE_BYTES // self._block_bytes):
             return False
-        self.pool.touch(start, self._committed * self._block_bytes - start)
+        touch_pages(self.pool.array(np.uint8, (self._committed * self._block_bytes,))[start:])
         return True
 
     def _commit_slab(self) -> range:

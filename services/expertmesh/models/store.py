@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from expertmesh.core.errors import ModelError, format_bytes
 from expertmesh.core.host import available_memory
 from expertmesh.core.ops import PackedMatrix
+from expertmesh.core.segment import touch_pages
 from expertmesh.models.families import family_of
 from expertmesh.models.tensors import tensor_name
 
@@ -73,5 +74,5 @@ class PackedModel:
     def _map(self, entry: Entry) -> NDArray[np.uint8]:
         data = np.frombuffer(self._memory, np.uint8, entry.size, entry.offset)
         if self._fits_in_memory:
-            data[:: mmap.PAGESIZE].max()  # takes the page faults now, and not in the first request
+            touch_pages(data)
         return data

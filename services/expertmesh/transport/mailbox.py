@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from expertmesh import _native
 from expertmesh.backends.cpu.ops import ALIGNMENT, CpuOps
 from expertmesh.core.errors import WorkerError
-from expertmesh.core.segment import Segment
+from expertmesh.core.segment import Segment, touch_pages
 from expertmesh.transport.wire import Wire, listen
 
 Layout: TypeAlias = Sequence[tuple[DTypeLike, tuple[int, ...]]]  # the tensors that a mailbox holds
@@ -89,8 +89,9 @@ def _offsets(layout: Layout) -> list[int]:
 
 
 def _views(segment: Segment, layout: Layout) -> tuple[NDArray[np.uint8], Tensors]:
-    segment.touch(0, _offsets(layout)[-1])
-    places = zip(layout, _offsets(layout), strict=False)
+    *starts, size = _offsets(layout)
+    touch_pages(segment.array(np.uint8, (size,)))
+    places = zip(layout, starts, strict=True)
     tensors = [segment.array(dtype, shape, offset) for (dtype, shape), offset in places]
     return segment.array(np.uint8, (_native.MAILBOX_BYTES,)), tensors
 

@@ -20,9 +20,14 @@ SPIN_SECONDS = 200e-6
 ALIGNMENT = 64
 
 
+def runnable_tiers() -> list[str]:
+    """The default first."""
+    return _native.tiers() + _native.inexact_tiers()
+
+
 def kernel_tier() -> str:
     """The best tier that this CPU runs, unless EXPERTMESH_KERNELS names another."""
-    tiers = _native.tiers() + _native.inexact_tiers()
+    tiers = runnable_tiers()
     tier = os.environ.get("EXPERTMESH_KERNELS") or tiers[0]
     if tier not in tiers:
         raise ConfigError(f"EXPERTMESH_KERNELS is {tier!r}, but this CPU runs only {' and '.join(tiers)}")
